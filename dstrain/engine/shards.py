@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from dstrain.engine.manifest import Manifest
-from dstrain.storage.tensors import Shape, read_safetensors
+from dstrain.storage.reader import SafetensorsFile
+from dstrain.storage.tensors import Shape
 
 WEIGHT = "weight"
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -55,6 +56,7 @@ class ShardedTensors:
     def __init__(self, checkpoint: Checkpoint, kind: str) -> None:
         self._folder, self._ranks, self._kind = checkpoint.folder, checkpoint.manifest.ranks, kind
         self.shapes = checkpoint.manifest.shapes
+        self._files: dict[int, SafetensorsFile] = {}
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         pieces = []
@@ -62,6 +64,7 @@ class ShardedTensors:
             first, end = shard_range(math.prod(self.shapes[name]), rank, self._ranks)
             low, high = max(start, first), min(stop, end)
             if low < high:
-                path = self._folder / shard_file(rank)
-                pieces.append(read_safetensors(path, f"{self._kind}/{name}", low - first, high - first))
+                if rank not in self._files:
+                    self._files[rank] = SafetensorsFile(self._folder / shard_file(rank))
+                pieces.append(self._files[rank].read(f"{self._kind}/{name}", low - first, high - first))
         return pieces[0] if len(pieces) == 1 else torch.cat([torch.empty(0), *pieces])

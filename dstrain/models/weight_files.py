@@ -14,7 +14,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from dstrain.errors import UserError, first_line
-from dstrain.storage.tensors import Shape, read_by_rows, read_safetensors, safetensors_shapes
+from dstrain.storage.reader import SafetensorsFile
+from dstrain.storage.tensors import Overlay, TensorSource, read_by_rows
 
 _SAMPLED_ELEMENTS = 1024
 
@@ -23,19 +24,11 @@ class WeightFiles:
     """A `TensorSource` under the names that the files use."""
 
     def __init__(self, paths: list[Path]) -> None:
-        self.shapes: dict[str, Shape] = {}
-        self._paths: dict[str, Path] = {}
-        for path in paths:
-            shapes = _read_shapes(path)
-            self.shapes.update(shapes)
-            self._paths.update(dict.fromkeys(shapes, path))
+        self._files = Overlay(*map(_open, reversed(paths)))
+        self.shapes = self._files.shapes
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        path = self._paths[name]
-        if path.suffix == ".safetensors":
-            return read_safetensors(path, name, start, stop)
-        tensor = torch.atleast_1d(_map_bin(path, path.stat().st_mtime_ns)[name])
-        return read_by_rows(tuple(tensor.shape), start, stop, lambda first, end: tensor[first:end])
+        return self._files.read(name, start, stop)
 
     def sample(self, name: str) -> Tensor:
         """The start, the middle and the end of a tensor: enough to tell two trained ones apart."""
@@ -69,17 +62,25 @@ def _listed_shards(index: Path) -> list[str]:
         raise UserError(f"{index} is damaged: it does not list the model's shards.") from None
 
 
-def _read_shapes(path: Path) -> dict[str, Shape]:
+def _open(path: Path) -> TensorSource:
     if not path.is_file():
         raise UserError(f"The weight file {path} is missing. Download or copy the model again.")
     try:
-        if path.suffix == ".safetensors":
-            return safetensors_shapes(path)
-        return {name: tuple(tensor.shape) for name, tensor in _map_bin(path, path.stat().st_mtime_ns).items()}
+        return SafetensorsFile(path) if path.suffix == ".safetensors" else _BinFile(path)
     except pickle.UnpicklingError:
         raise UserError(f"{path} holds more than tensors, and loading it could run code.") from None
     except (SafetensorError, RuntimeError, OSError, EOFError, AttributeError) as error:
         raise UserError(f"{path} is damaged ({first_line(error)}). Download or copy it again.") from None
+
+
+class _BinFile:
+    def __init__(self, path: Path) -> None:
+        self._key = path, path.stat().st_mtime_ns
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in _map_bin(*self._key).items()}
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        tensor = torch.atleast_1d(_map_bin(*self._key)[name])
+        return read_by_rows(tuple(tensor.shape), start, stop, lambda first, end: tensor[first:end])
 
 
 @lru_cache(maxsize=1)

@@ -1,4 +1,4 @@
-"""Tensors in files: read a slice of one, or write many while holding one."""
+"""Sources of tensors that give any slice, and a writer that holds one tensor at a time."""
 
 import json
 import math
@@ -8,21 +8,27 @@ from typing import NamedTuple, Protocol
 
 import torch
 import xxhash
-from safetensors import safe_open
 from torch import Tensor
 
 Shape = tuple[int, ...]
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-_SAFETENSORS_CODES = {
+SAFETENSORS_CODES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.bfloat16: "BF16",
     torch.float16: "F16",
     torch.int64: "I64",
     torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
     torch.uint8: "U8",
+    torch.uint16: "U16",
+    torch.uint32: "U32",
+    torch.uint64: "U64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
     torch.bool: "BOOL",
 }
 
@@ -58,20 +64,6 @@ def read_by_rows(shape: Shape, start: int, stop: int, rows: Callable[[int, int],
     return rows(first, -(-stop // width)).reshape(-1)[start - first * width : stop - first * width]
 
 
-def safetensors_shapes(path: Path) -> dict[str, Shape]:
-    with safe_open(path, "pt") as file:
-        return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-
-
-def read_safetensors(path: Path, name: str, start: int, stop: int) -> Tensor:
-    # Opening for each read lets go of the mapped pages afterwards.
-    with safe_open(path, "pt") as file:
-        stored = file.get_slice(name)
-        if not (shape := tuple(stored.get_shape())):
-            return file.get_tensor(name).reshape(-1)[start:stop]
-        return read_by_rows(shape, start, stop, lambda first, end: stored[first:end])
-
-
 def write_safetensors(path: Path, specs: Mapping[str, TensorSpec], produce: Callable[[str], Tensor]) -> str:
     """Write a safetensors file, asking for one tensor at a time, and return the file's checksum.
 
@@ -83,7 +75,7 @@ def write_safetensors(path: Path, specs: Mapping[str, TensorSpec], produce: Call
     for name in names:
         spec = specs[name]
         span = [offset, offset := offset + spec.nbytes]
-        entries[name] = {"dtype": _SAFETENSORS_CODES[spec.dtype], "shape": spec.shape, "data_offsets": span}
+        entries[name] = {"dtype": SAFETENSORS_CODES[spec.dtype], "shape": spec.shape, "data_offsets": span}
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
 
