@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from dstrain.cluster.devices import usable_gpus
 from dstrain.cluster.identity import Identity
 from dstrain.cluster.signals import Signals
 from dstrain.cluster.watchdog import Watchdog
@@ -41,8 +42,7 @@ class Ranks:
     @cached_property
     def device(self) -> torch.device:
         """Chosen among the visible GPUs, since Slurm may show each task only its own."""
-        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        if not count:
+        if not (count := usable_gpus()):
             return torch.device("cpu")
         if count > 1 and self.local_rank >= count:
             raise UserError(f"This node has more ranks than its {count} GPUs. Start one rank for each GPU.")
@@ -58,6 +58,7 @@ class Ranks:
         os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)
         if dist.is_initialized():
             return
+        os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # the collectives that a hang's report lists
         if on_gpu:
             torch.cuda.set_device(self.device)
         dist.init_process_group(
@@ -88,8 +89,7 @@ class Ranks:
 
     def sum(self, values: Sequence[float | torch.Tensor]) -> list[float]:
         """Add up each value over the ranks, in one collective and one wait for the device."""
-        parts = [torch.as_tensor(value, dtype=torch.float64, device=self.device) for value in values]
-        totals = torch.stack(parts)
+        totals = torch.stack([self._on_device(value) for value in values])
         dist.all_reduce(totals)
         return totals.tolist()
 
@@ -107,13 +107,27 @@ class Ranks:
 
     def post_to_main(self, text: str) -> list[str]:
         """Rank 0 waits for every rank's text; the others go on with nothing. Safe on a background thread."""
+        keys = self._post(text)
+        return self._read_posts(keys) if self.is_main else []
+
+    def post_to_all(self, text: str) -> list[str]:
+        """As `gather`, through the store, so it needs no working device."""
+        return self._read_posts(self._post(text))
+
+    def _post(self, text: str) -> list[str]:
         topic = next(self._posts)
         keys = [f"post/{topic}/{rank}" for rank in range(self.size)]
         self._store.set(keys[self.rank], text)
-        if not self.is_main:
-            return []
+        return keys
+
+    def _read_posts(self, keys: list[str]) -> list[str]:
         self._wait_for(keys)
         return [bytes(self._store.get(key)).decode() for key in keys]
+
+    def _on_device(self, value: float | torch.Tensor) -> torch.Tensor:
+        if isinstance(value, torch.Tensor):
+            return value.to(self.device, torch.float64)
+        return torch.full((), value, dtype=torch.float64, device=self.device)  # a copy would wait
 
     def _wait_for(self, keys: list[str], seconds: float = math.inf) -> None:
         """By polling, since the store's own wait would lock other threads out."""

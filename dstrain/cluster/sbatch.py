@@ -1,5 +1,6 @@
 """Fill the job script's template, and hand the script to sbatch."""
 
+import math
 import os
 import re
 import shlex
@@ -17,6 +18,7 @@ from dstrain.storage import atomic
 
 _CLIENT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 _STRAGGLER_SECONDS = 120
+_MEMORY_MARGIN = 1.25
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class BatchJob:
     array: int | None = None
     """The tasks of a job array. Each gets its number as --index."""
     max_parallel: int | None = None
+    planned_host_bytes: int | None = None
+    """Of a node. A cluster's default is often less, so this is asked for unless the user asks."""
 
     def __post_init__(self) -> None:
         for path in map(str, (self.folder, Path.cwd())):
@@ -39,6 +43,12 @@ class BatchJob:
                 raise UserError(f"A job script cannot name the folder {path!r}. Use one with a plainer name.")
         if "\\" in str(self.folder):
             raise UserError(f"Slurm cannot log to {self.folder}, which has a backslash. Pass --log-dir.")
+
+    @property
+    def planned_mem(self) -> str | None:
+        if not self.planned_host_bytes or self.site.has_memory_request:
+            return None
+        return f"{math.ceil(_MEMORY_MARGIN * self.planned_host_bytes / 2**30)}G"
 
     def log(self, job: str) -> Path:
         return self.folder / (f"{job}_*.log" if self.array else f"{job}.log")
@@ -55,10 +65,8 @@ class BatchJob:
             # Not for each task: NCCL's fastest paths need a rank to see its neighbours' GPUs.
             "gpus-per-node": gpus if site.gpus and not site.has_own_gpu_request else None,
             "cpus-per-task": site.cpus,
-            **{
-                name: getattr(site, name)
-                for name in ("mem", "time", "partition", "account", "qos", "constraint")
-            },
+            "mem": site.mem or self.planned_mem,
+            **{name: getattr(site, name) for name in ("time", "partition", "account", "qos", "constraint")},
             "chdir": Path.cwd(),
             "output": f"{str(self.folder).replace('%', '%%')}/{'%A_%a' if self.array else '%j'}.log",
             "open-mode": "append",

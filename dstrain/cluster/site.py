@@ -114,6 +114,12 @@ class Site(Settings):
         return any(re.match(r"--gres=.*gpu|--gpus|-G", option) for option in self.sbatch)
 
     @property
+    def has_memory_request(self) -> bool:
+        in_environment = any(os.environ.get(f"SBATCH_MEM_PER_{unit}") for unit in ("NODE", "CPU", "GPU"))
+        in_options = any(re.match(r"--mem(=|-per-)", option) for option in self.sbatch)
+        return bool(self.mem) or in_options or in_environment
+
+    @property
     def tasks(self) -> int:
         """On each node."""
         return self.tasks_per_node or self.gpus or 1

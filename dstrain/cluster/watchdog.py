@@ -7,9 +7,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import torch.distributed as dist
+
+from dstrain.cluster.hang_report import write_hang_report
 
 MEETING_SECONDS = 900.0
 """How long a rank may take to turn up. A cold network file system makes imports slow."""
@@ -19,7 +22,7 @@ SILENCE_SECONDS = 180.0
 _POLL_SECONDS = 0.5
 _POLLS_A_BEAT = 4
 _PARTING_SECONDS = 10.0
-_FAILURE, _LEFT = "failure", "left"
+_FAILURE, _LEFT, _HANG, _REPORTED = "failure", "left", "hang", "reported"
 _GONE = "is gone: it was killed or frozen, or its node is down."
 
 
@@ -39,7 +42,10 @@ class Watchdog:
         self, rank: int, store: dist.Store, report: Callable[[Failure], None], size: int = 1
     ) -> None:
         self._rank, self._size, self._store, self._report = rank, size, store, report
+        self.report_folder: Path | None = None
+        """Where each rank leaves its stacks if the job hangs."""
         self._limit: float | None = None
+        self._hangs = False
         self._without_progress = self._without_answer = 0.0
         self._stopped = threading.Event()
         self._failing = threading.Lock()
@@ -77,6 +83,11 @@ class Watchdog:
         _within_limit(
             lambda: first.extend(json.loads(self._store.compare_set(_FAILURE, "", json.dumps(mine))))
         )
+        if first:
+            _within_limit(self._ask_whether_it_hangs)
+        if self._hangs:
+            _within_limit(lambda: write_hang_report(self._rank, self.report_folder))
+            _within_limit(self._wait_for_reports)  # a launcher kills them all once the first has spoken
         # Without a store there is no first, and no rank 0 either as a rule.
         if first == mine or (not first and self._rank == min(1, self._size - 1)):
             self._report(failure)
@@ -84,6 +95,20 @@ class Watchdog:
             _within_limit(self._part)
         time.sleep(2 * _POLL_SECONDS)  # the speaker must be done before a launcher kills it
         os._exit((first or mine)[-1])  # an orderly exit would wait for the collectives in flight
+
+    def _fail_as_hung(self, message: str) -> NoReturn:
+        self._hangs = True
+        _within_limit(lambda: self._store.set(_HANG, ""))
+        place = f"{self.report_folder}/hang-rank-*" if self.report_folder else "standard error"
+        self.fail(Failure(f"{message} The ranks' stacks are in {place}."))
+
+    def _ask_whether_it_hangs(self) -> None:
+        self._hangs |= self._store.check([_HANG])
+
+    def _wait_for_reports(self) -> None:
+        self._store.add(_REPORTED, 1)
+        while self._store.add(_REPORTED, 0) < self._size:
+            time.sleep(_POLL_SECONDS / 5)
 
     def _part(self) -> None:
         """Rank 0 may host the store, so it stays until the others have learnt of the failure."""
@@ -119,7 +144,7 @@ class Watchdog:
                     "stuck or gone. Run the same command to continue from the last checkpoint; "
                     "if the job is only slow, raise train.timeout_minutes."
                 )
-                self.fail(Failure(message))
+                self._fail_as_hung(message)
 
 
 class _Neighbour:

@@ -16,8 +16,9 @@ import torch.distributed as dist
 from dstrain.cluster.output import diverted_to
 from dstrain.cluster.ranks import Ranks
 from dstrain.engine.zero import import_deepspeed
+from dstrain.errors import UserError
 from dstrain.jobs.doctor import Finding
-from dstrain.kernels.self_check import SelfCheck
+from dstrain.kernels.self_check import SelfCheck, explain
 from dstrain.storage import atomic
 
 _PACKAGES = ("dstrain", "torch", "deepspeed", "transformers", "triton", "mpi4py")
@@ -28,6 +29,8 @@ _GIB = 2**30
 
 def examine(ranks: Ranks, output: str) -> list[Finding]:
     with ranks.watchdog.expecting_progress(_TIMEOUT_MINUTES):
+        if problems := _listed(_grouped(ranks.post_to_all(_device_problem(ranks)))):
+            return [Finding("devices", False, problems), Finding("the rest", None, "it needs the devices")]
         ranks.connect(_TIMEOUT_MINUTES)
         return [
             _versions(ranks),
@@ -37,6 +40,14 @@ def examine(ranks: Ranks, output: str) -> list[Finding]:
             _folder(ranks, Path(output)),
             *_kernels(ranks),
         ]
+
+
+def _device_problem(ranks: Ranks) -> str:
+    try:
+        _ = ranks.device
+    except UserError as error:
+        return f"on {socket.gethostname()}: {error}"
+    return ""
 
 
 def _versions(ranks: Ranks) -> Finding:
@@ -137,14 +148,16 @@ def _kernels(ranks: Ranks) -> Iterator[Finding]:
 
 def _self_checks() -> dict[str, SelfCheck]:
     from dstrain.kernels import cross_entropy, cross_entropy_hessian, masking, neumann
-    from dstrain.models import attention, mixing  # takes seconds, so only where it is needed
+    from dstrain.models import attention, flash, mixing  # takes seconds, so only where it is needed
 
     return {
         "masking": masking.self_check,
         "cross-entropy": cross_entropy.self_check,
+        "fp32 accumulation": cross_entropy.accumulation_self_check,
         "cross-entropy Hessian": cross_entropy_hessian.self_check,
         "Neumann": neumann.self_check,
         "variable-length attention": attention.self_check,
+        "attention dropout": flash.dropout_self_check,
         "variable-length mix attention": mixing.self_check,
     }
 
@@ -161,7 +174,7 @@ def _problems(attempt: Callable[[torch.device], object], ranks: Ranks) -> str:
     try:
         attempt(ranks.device)
     except Exception as error:  # a missing library, an old card or a wrong result
-        problem = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        problem = explain(error)
     return _listed(_grouped(ranks.gather(problem)))
 
 

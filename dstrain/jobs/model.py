@@ -9,6 +9,7 @@ from typing import Any, overload
 
 import torch
 
+from dstrain.cluster.devices import check_device, usable_gpus
 from dstrain.cluster.memory import keeping_freed_memory
 from dstrain.config.schema import MethodConfig
 from dstrain.data.example import Example
@@ -55,7 +56,8 @@ class Model:
 
 
 def placement(device: str | torch.device | None, precision: str) -> tuple[torch.device, torch.dtype]:
-    place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    place = torch.device(device or ("cuda" if usable_gpus() else "cpu"))
+    check_device(place)
     if precision not in ("auto", "bf16", "fp32"):
         raise UserError(f"The precision is '{precision}', but it must be auto, bf16 or fp32.")
     return place, DTYPES[choose_precision(precision, place)]

@@ -1,6 +1,7 @@
 """Queue a run, or any other command, on Slurm."""
 
 import logging
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -46,18 +47,19 @@ def submit(
     if not dry_run:
         require_sbatch()
     if experts or frozen.experts:
-        if not (names := _pending_experts(frozen, site, accept_changes, check, fetch=not dry_run)):
+        names, host_bytes = _pending_experts(frozen, site, accept_changes, check, fetch=not dry_run)
+        if not names:
             return Submission(script="")
         only = (frozen.experts or ExpertsConfig()).model_copy(update={"only": tuple(names)})
         text = dump_config(frozen.model_copy(update={"experts": only}))
         job = replace(job, arguments=("experts", *arguments), config=text)
-        job = replace(job, array=len(names), max_parallel=max_parallel)
+        job = replace(job, array=len(names), max_parallel=max_parallel, planned_host_bytes=host_bytes)
     elif max_parallel:
         raise UserError("--max-parallel is for the job array of a config with an `experts` section.")
     elif check:
         from dstrain.jobs.submit_checks import check_run  # it imports PyTorch
 
-        check_run(frozen, site, accept_changes, fetch=not dry_run)
+        job = replace(job, planned_host_bytes=check_run(frozen, site, accept_changes, fetch=not dry_run))
     return _hand_over(job, dry_run)
 
 
@@ -83,11 +85,25 @@ def _hand_over(job: BatchJob, dry_run: bool) -> Submission:
     if dry_run:
         log.info(f"Nothing was queued. To pass this script to sbatch yourself, first create {job.folder}.")
         return Submission(job.script())
-    job_id = queue(job)
+    try:
+        job_id = queue(job)
+    except UserError as refusal:
+        # Some clusters do not count memory, or give it out by the GPU, and refuse any request for it.
+        if not (job.planned_mem and re.search(r"(?i)\bmem|node configuration", str(refusal))):
+            raise
+        asked, job = job.planned_mem, replace(job, planned_host_bytes=None)
+        job_id = queue(job)
+        log.warning(
+            f"Slurm refused --mem={asked}, which the plan asks for, so the job has the cluster's default. "
+            "If that is less, the job may be killed: use more nodes, or pass --mem."
+        )
     return Submission(job.script(), job_id, job.log(job_id))
 
 
-def _pending_experts(config: Config, site: Site, accept_changes: bool, check: bool, fetch: bool) -> list[str]:
+def _pending_experts(
+    config: Config, site: Site, accept_changes: bool, check: bool, fetch: bool
+) -> tuple[list[str], int | None]:
+    """And the host memory that a node needs, if it was planned."""
     if check:
         from dstrain.jobs.submit_checks import check_library
 
@@ -96,4 +112,5 @@ def _pending_experts(config: Config, site: Site, accept_changes: bool, check: bo
         raise UserError("--no-check reads no data, so name the array's experts in experts.only.")
     from dstrain.experts.library import library_at
 
-    return [name for name in dict.fromkeys(config.experts.only) if not library_at(config.output).has(name)]
+    library = library_at(config.output)
+    return [name for name in dict.fromkeys(config.experts.only) if not library.has(name)], None

@@ -23,41 +23,42 @@ from dstrain.training.setup import Course, base_blueprint, base_files, plan_cour
 log = logging.getLogger(__name__)
 
 
-def check_run(config: Config, site: Site, accept_changes: bool, fetch: bool) -> None:
-    """Without `fetch`, no weights are downloaded."""
+def check_run(config: Config, site: Site, accept_changes: bool, fetch: bool) -> int:
+    """Returns the host memory that a node needs. Without `fetch`, no weights are downloaded."""
     _check_ds_config(config, site)
     course = plan_course(config)
     log.info(f"Data: {course.train.summary}")
-    _check_memory(course, site)
+    host_bytes = _check_memory(course, site)
     if fetch:
         files = base_files(config.model)
         base_blueprint(config, course.method, files)
         if not accept_changes:
             _check_continuation(course, files.fingerprint if files else None)
+    return host_bytes
 
 
-def check_library(config: Config, site: Site, accept_changes: bool, fetch: bool) -> list[str]:
-    """Returns the experts that the library lacks."""
+def check_library(config: Config, site: Site, accept_changes: bool, fetch: bool) -> tuple[list[str], int]:
+    """Returns the experts that the library lacks, and the host memory that a node needs."""
     _check_ds_config(config, site)
     curriculum = Curriculum(config)
     whole, library = curriculum.whole, curriculum.library
     names = [name for name in curriculum.names if not library.has(name)]
     log.info(f"Data: {whole.train.summary}. {len(names)} of {len(curriculum.names)} experts to train.")
-    _check_memory(whole, site)
+    host_bytes = _check_memory(whole, site)
     if fetch and names:
         base_blueprint(config, whole.method, base_files(config.model))
         base = curriculum.base()
         Embedder.of(library, curriculum.settings.embedder).join(library, base, config.model.name)
         for name in () if accept_changes else names:
             _check_continuation(curriculum.course(name), base.fingerprint)
-    return names
+    return names, host_bytes
 
 
 def _check_ds_config(config: Config, site: Site) -> None:
     read_ds_config(config.deepspeed, config.train, Cluster.of(site).precision(config.train.precision))
 
 
-def _check_memory(course: Course, site: Site) -> None:
+def _check_memory(course: Course, site: Site) -> int:
     """Where the GPUs' memory is only assumed, a job that seems too large still goes."""
     cluster = Cluster.of(site)
     job = Job.of(sampled_workload(course, cluster.ranks), cluster)
@@ -68,6 +69,7 @@ def _check_memory(course: Course, site: Site) -> None:
         raise UserError(f"{verdict(plan)}\nTo queue it as it is, pass --no-check.")
     else:
         log.warning(f"{verdict(plan)}\nThat memory is assumed. State yours with --gpu-memory.")
+    return plan.host_bytes_per_node
 
 
 def _check_continuation(course: Course, base: str | None) -> None:

@@ -98,6 +98,7 @@ class Attempt:
 
             if refusal := ranks.from_main(claim):
                 raise refusal
+            ranks.watchdog.report_folder = folder.logs
             if not atomic.appears(witness):
                 raise UserError(
                     f"Rank {ranks.rank} does not see the folder {folder.path} that rank 0 sees. "

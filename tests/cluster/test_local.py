@@ -4,6 +4,7 @@ import ipaddress
 import json
 import os
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -61,7 +62,10 @@ def test_a_rank_that_is_stuck_in_a_step_ends_the_job(config):
     )
     [message] = errors(result.stderr)
     assert result.returncode == 1
-    assert "no progress for" in message
+    assert "no progress for" in message and "logs/hang-rank-" in message
+    waiting, stuck = (Path(f"run/logs/hang-rank-{rank}.txt").read_text() for rank in (0, 1))
+    assert "in reach" in stuck and "in reach" not in waiting and "in take_step" in waiting
+    assert json.loads(Path("run/logs/hang-rank-0.gloo.json").read_text())["entries"]
 
 
 def test_a_rank_that_raises_is_the_one_that_is_heard():

@@ -1,5 +1,6 @@
 """`dstrain submit` up to sbatch. `test_real_slurm.py` runs the scripts."""
 
+import math
 import os
 from pathlib import Path
 
@@ -7,7 +8,9 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
+import dstrain
 from dstrain.cli import app
+from dstrain.cluster.site import Site
 from dstrain.config.loading import load_config
 from dstrain.errors import UserError
 from tests.launching import train_here
@@ -45,6 +48,29 @@ def test_a_dry_run_prints_the_script_and_writes_nothing(config):
     frozen = yaml.safe_load(script.split("END_OF_CONFIG")[1].partition("\n")[2])
     assert load_config(frozen) == load_config(config, ["train.lr=0.5"]).anchored()
     assert list(Path().iterdir()) == [Path(config)]
+
+
+def memory_requests(config, *flags):
+    return [
+        line for line in directives(submit(config, *flags, "--dry-run").stdout) if line.startswith("--mem")
+    ]
+
+
+def test_a_job_asks_for_the_host_memory_of_its_plan_unless_the_user_asks(config, monkeypatch):
+    planned = dstrain.plan(config, site=Site(gpus_per_node=8)).host_bytes_per_node / 2**30
+    assert memory_requests(config, "--gpus-per-node", 8) == [f"--mem={math.ceil(1.25 * planned)}G"]
+    assert memory_requests(config, "--sbatch=--mem-per-gpu=9G") == ["--mem-per-gpu=9G"]
+    monkeypatch.setenv("SBATCH_MEM_PER_CPU", "2G")
+    assert memory_requests(config) == []
+
+
+def test_a_cluster_that_refuses_the_planned_memory_gets_the_job_without_it(config, sbatch, messages):
+    refusal = 'case "$*" in *--mem=*) echo "Memory specification can not be satisfied" >&2; exit 1;; esac'
+    Path("sbatch").write_text(f"#!/bin/sh\n{refusal}\necho 42\n")
+    submit(config)
+    assert "--mem" not in Path("run/slurm/42.sbatch").read_text() and "Slurm refused --mem=" in messages()
+    with pytest.raises(UserError, match="can not be satisfied"):
+        submit(config, "--mem", "9G")
 
 
 def test_a_job_on_cpus_asks_for_no_gpu(config):

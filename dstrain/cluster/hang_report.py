@@ -1,0 +1,24 @@
+"""What a rank leaves behind when the job hangs."""
+
+import faulthandler
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+_FLIGHT_RECORDS = {"nccl": "_dump_nccl_trace_json", "gloo": "_dump_fr_trace_json"}
+
+
+def write_hang_report(rank: int, folder: Path | None) -> None:
+    """Every thread's stack, and the latest collectives. Without a folder, the stacks go to standard error."""
+    with suppress(OSError, ValueError, RuntimeError):  # the job must end, whatever becomes of this
+        if folder is None:
+            print(f"The stacks of rank {rank}:", file=sys.stderr, flush=True)
+            faulthandler.dump_traceback(2)
+            return
+        with (folder / f"hang-rank-{rank}.txt").open("w") as stacks:
+            faulthandler.dump_traceback(stacks)
+        backend = torch.distributed.get_backend()
+        if dump := getattr(torch._C._distributed_c10d, _FLIGHT_RECORDS.get(backend, ""), None):
+            (folder / f"hang-rank-{rank}.{backend}.json").write_bytes(dump())
