@@ -1,7 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test lint gpu-check
+TORCH_ENDS ?= 2.11.0 2.16.0
+CORE_TESTS := tests/engine tests/kernels tests/pretended tests/release tests/models/test_packed_attention.py \
+    tests/models/test_compiling.py
+
+.PHONY: install quickstart test test-torch-ends lint gpu-check
 
 install: .venv/installed
 
@@ -29,3 +33,14 @@ lint: install
 test: lint
 	$(BIN)/python -m compileall -q dstrain tests  # or each of the many ranks may compile them again
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The oldest and the newest torch, each with its own Triton, in front of the other packages in .venv.
+test-torch-ends: $(TORCH_ENDS:%=.venv/torch-%/torch)
+	for version in $(TORCH_ENDS); do \
+	    PYTHONPATH=$(CURDIR)/.venv/torch-$$version $(BIN)/python -c 'import torch; print(torch.__version__)' && \
+	    PYTHONPATH=$(CURDIR)/.venv/torch-$$version $(BIN)/pytest --numprocesses 2 --dist loadfile $(CORE_TESTS) \
+	    || exit; \
+	done
+
+.venv/torch-%/torch: | install
+	$(BIN)/pip install --quiet --no-warn-conflicts --target $(@D) torch==$*

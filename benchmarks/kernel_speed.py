@@ -88,7 +88,11 @@ def masks(options: argparse.Namespace, compiled: Callable) -> Contenders:
     tokens, spans = torch.arange(16 * options.rows, device=DEVICE), torch.arange(options.rows, device=DEVICE)
     threshold = torch.full_like(spans, RANGE // 2)
     noise = masking.Noise(tokens >= 0, tokens % 16, tokens // 16, spans, 0 * spans, threshold, spans + 0.5)
-    paths = {"dstrain": masking.launch, "eager": masking.twin, "torch.compile": compiled(masking.twin)}
+
+    def eager(*arguments: object) -> masking.Masked:
+        return masking.select(*masking.twin(*arguments))
+
+    paths = {"dstrain": masking.launch, "eager": eager, "torch.compile": compiled(eager)}
     return {name: partial(path, tokens, noise, 3, 0, 1) for name, path in paths.items()}
 
 

@@ -38,9 +38,13 @@ def bench(
     synthetic: Synthetic = False,
     prompt_tokens: PromptTokens = None,
     response_tokens: ResponseTokens = None,
+    trace: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Write a profile of one step, for Perfetto or chrome://tracing."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time a few training steps: tokens/s, MFU, peak memory and where the time goes. Writes nothing."""
+    """Time a few training steps: tokens/s, MFU, peak memory and where the time goes. Saves no run."""
     from dstrain.cluster.identity import is_speaker
     from dstrain.jobs.bench import bench
 
@@ -55,6 +59,7 @@ def bench(
             synthetic=synthetic,
             prompt_tokens=prompt_tokens,
             response_tokens=response_tokens,
+            trace=trace,
         )
     if is_speaker():
         print(json.dumps(result) if as_json else "\n".join(_lines(result)))
@@ -71,6 +76,10 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
     yield f"  a step       {step:.3f} s"
     for phase, seconds in result["seconds"].items():
         yield f"    {phase:<11}{seconds:.3f} s  {seconds / step:4.0%}"
+    gathered, rounds = result["gathered_bytes_per_step"] / _GIB, result["micro_batches_per_step"]
+    yield f"  gathers      {result['gathers_per_step']:,.0f} a step, of {gathered:.3g} GiB in all"
+    yield f"  waits        {result['waits_per_step']} a step for the device, with {rounds:.3g} micro-batches"
+    yield f"  host time    {result['host_seconds_per_step']:.3f} s a step"
     if len(result["sweep"]) + len(result["too_large"]) > 1:
         yield "\nmicro_batch_tokens    tokens/s    peak GiB"
         for trial in result["sweep"]:

@@ -93,6 +93,10 @@ class TrainConfig(Settings):
     """`auto` is bf16 where the GPU has it, and fp32 otherwise."""
     gradient_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
+    compile: bool = False
+    """Fuse each layer's norms, activations and dropout with `torch.compile`. It needs a C++ compiler."""
+    reduce_in_fp32: bool = False
+    """Sum bf16 gradients over the ranks in fp32, which keeps their digits and doubles their traffic."""
     stop_after: PositiveInt | None = None
     """Save and leave at this step. The schedule still spans the whole run."""
     max_skipped_steps: PositiveInt = 5

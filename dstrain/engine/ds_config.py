@@ -1,6 +1,9 @@
 """The DeepSpeed JSON that a run really uses: the user's file, checked against the YAML and completed."""
 
 import json
+import logging
+import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +11,13 @@ from dstrain.config.schema import TrainConfig
 from dstrain.config.shipped import shipped_folder
 from dstrain.errors import UserError, did_you_mean, first_line
 
+log = logging.getLogger(__name__)
+
 DeepSpeedConfig = dict[str, Any]
+
+_HIERARCHY = "zero_hpz_partition_size"
+_QUANTISING = ("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients")
+_REDUCED_IN = {"fp32": "fp32", "bf16": "bf16", "bfp16": "bf16", "fp16": "fp16"}
 
 _SET_IN_YAML = {
     "optimizer": "train.lr, train.betas, train.eps and train.weight_decay",
@@ -16,6 +25,57 @@ _SET_IN_YAML = {
     "gradient_accumulation_steps": "train.batch_size and train.micro_batch_tokens",
     "train_micro_batch_size_per_gpu": "train.micro_batch_tokens",
 }
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """What a DeepSpeed config says about gathers and reductions. Sizes count weights."""
+
+    prefetch: int
+    max_live: int
+    reuse_distance: int
+    persistent: int
+    """A weight up to this size stays whole, while their sum is within `persistent_total`."""
+    persistent_total: int
+    reduce_bucket: int
+    reduced_in: str
+    """The precision in which gradients are summed over the ranks."""
+    group_size: int
+    """The ranks that share a second copy of the weights, or 0 without hierarchical shards."""
+
+    @classmethod
+    def of(cls, config: DeepSpeedConfig, ranks: int) -> "Buffers":
+        """For a config from `ds_config_for`."""
+        zero, precision = config["zero_optimization"], "bf16" if config["bf16"]["enabled"] else "fp32"
+        group_size = int(zero.get(_HIERARCHY, 1))
+        is_hierarchical = 1 < group_size < ranks
+        if is_hierarchical and ranks % group_size:
+            raise UserError(
+                f"{_HIERARCHY} is {group_size}, which does not divide the {ranks} ranks. "
+                "Set it to the ranks of one node."
+            )
+        return cls(
+            prefetch=int(zero["stage3_prefetch_bucket_size"]),
+            max_live=int(zero["stage3_max_live_parameters"]),
+            reuse_distance=int(zero.get("stage3_max_reuse_distance", 1e9)),
+            persistent=int(zero["stage3_param_persistence_threshold"]),
+            persistent_total=int(zero.get("stage3_model_persistence_threshold", sys.maxsize)),
+            reduce_bucket=int(zero["reduce_bucket_size"]),
+            reduced_in=_REDUCED_IN[config.get("communication_data_type") or precision],
+            group_size=group_size * is_hierarchical,
+        )
+
+
+def for_the_update(config: DeepSpeedConfig) -> DeepSpeedConfig:
+    """What DeepSpeed itself is given. dstrain does the gathers and reductions, so their buffers are off."""
+    zero = config["zero_optimization"]
+    if asked := [key for key in _QUANTISING if zero.get(key)]:
+        log.warning(f"dstrain sends weights and gradients unquantised, so {asked[0]} has no effect.")
+    kept = {key: value for key, value in zero.items() if key not in (_HIERARCHY, *_QUANTISING)}
+    return config | {
+        "zero_optimization": kept | {"contiguous_gradients": False},
+        "timers": {"throughput": {"enabled": False}},  # it waits for the device in every micro-batch
+    }
 
 
 def ds_config_for(name: str, train: TrainConfig, precision: str, width: int) -> DeepSpeedConfig:
@@ -31,6 +91,7 @@ def ds_config_for(name: str, train: TrainConfig, precision: str, width: int) -> 
     }
     return {
         "data_types": {"grad_accum_dtype": "fp32"},
+        **({"communication_data_type": "fp32"} if train.reduce_in_fp32 else {}),
         **{key: value for key, value in config.items() if key not in (*_SET_IN_YAML, "train_batch_size")},
         "zero_optimization": {**sized, **config["zero_optimization"]},
         "bf16": {**config.get("bf16", {}), "enabled": precision == "bf16"},
@@ -73,6 +134,12 @@ def _check(config: DeepSpeedConfig, name: str, train: TrainConfig, precision: st
         )
     if any((zero.get(key) or {}).get("device") == "nvme" for key in ("offload_param", "offload_optimizer")):
         raise UserError(f"{name} offloads to NVMe, which dstrain cannot checkpoint. Offload to the CPU.")
+    reduced_in = config.get("communication_data_type")
+    if reduced_in not in (None, *(["fp32"] if train.reduce_in_fp32 else _REDUCED_IN)):
+        raise UserError(
+            f"{name} sets communication_data_type to {json.dumps(reduced_in)}. "
+            f"It must be {'fp32, as train.reduce_in_fp32 says' if train.reduce_in_fp32 else 'fp32 or bf16'}."
+        )
     for key, settings in _SET_IN_YAML.items():
         value = config.get(key)
         # A section that only names a type leaves every value to the trainer.

@@ -1,41 +1,45 @@
-"""Linear layers that let go of their gathered weights.
+"""Linear layers that take the fastest route on a CPU where PyTorch's own is slow."""
 
-PyTorch's own saves a transposed view of the weight for the backward pass. That view would keep every
-gathered weight alive, and so the whole model. This one saves the parameter, which ZeRO-3 empties and refills.
-"""
-
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dstrain.kernels.matmul import linear
+from dstrain.kernels.matmul import has_faster_route, linear
 
 
-def release_weights_after_use(network: nn.Module) -> None:
+class FasterLinear(nn.Linear):
+    def forward(self, states: Tensor) -> Tensor:
+        rows = states.reshape(-1, states.shape[-1])
+        return _linear(rows, self.weight, self.bias).view(*states.shape[:-1], self.out_features)
+
+
+def use_faster_matmuls(network: nn.Module, dtype: torch.dtype) -> None:
     for module in network.modules():
-        if type(module).forward is nn.Linear.forward:
-            module.forward = partial(_forward, module)
+        if type(module) is nn.Linear and has_faster_route(dtype):
+            module.__class__ = FasterLinear
 
 
-def _forward(module: Any, states: Tensor) -> Tensor:
-    rows = states.reshape(-1, states.shape[-1])
-    return _Linear.apply(rows, module.weight, module.bias).view(*states.shape[:-1], module.out_features)
+# As an operator, so that a compiled layer does not depend on which route a shape takes.
+@torch.library.custom_op("dstrain::linear", mutates_args=())
+def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return linear(rows, weight, bias)
 
 
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
-        return linear(rows, weight, bias)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    rows, weight, bias = inputs
+    ctx.wanted = rows.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad
+    ctx.save_for_backward(rows if weight.requires_grad else None, weight)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, weight = ctx.saved_tensors
-        want_rows, want_weight, want_bias = ctx.needs_input_grad
-        return (
-            linear(grad, weight.T) if want_rows else None,
-            linear(grad.T, rows.T) if want_weight else None,
-            grad.sum(0) if want_bias else None,
-        )
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (rows, weight), (want_rows, want_weight, want_bias) = ctx.saved_tensors, ctx.wanted
+    return (
+        _linear(grad, weight.T, None) if want_rows else None,
+        _linear(grad.T, rows.T, None) if want_weight else None,
+        grad.sum(0) if want_bias else None,
+    )
+
+
+_linear.register_autograd(_backward, setup_context=_save)
+_linear.register_fake(lambda rows, weight, bias: rows.new_empty(rows.shape[0], weight.shape[0]))

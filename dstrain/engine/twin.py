@@ -1,7 +1,7 @@
 """Gradients and exact Hessian-vector products over ZeRO-3 shards, apart from the engine's own.
 
 DeepSpeed's hooks do not survive a double backward. So these passes run on a copy of the network that has
-no weights and no hooks. Each of its layers gathers the engine's shards when it runs, and lets them go.
+no weights and no hooks. It gathers the engine's shards a layer at a time, and holds only the latest.
 
 No weight is a leaf of that graph, or its whole gradient would wait there for the second backward pass.
 All weights hang on one scalar, ε in L(θ + εv). The first backward pass gives the graph of dL/dε = ⟨∇L, v⟩.
@@ -16,13 +16,13 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.pytorch_utils import Conv1D
 
 from dstrain.cluster.ranks import Ranks
+from dstrain.engine.collectives import Gather, Reducer, joined
+from dstrain.engine.units import gather_units
 from dstrain.kernels.matmul import linear
 
 Loss = Callable[[], Tensor]
@@ -41,12 +41,23 @@ class Twin:
         self.sums: Tensor | None = None
         """Where a backward pass adds the weights' gradients, if they are wanted."""
         self.gathered: Any = WeakIdKeyDictionary()
-        """For the storage of each gathered matrix that is alive, its weight."""
+        """For the storage of each gathered weight that is alive, its weight."""
         self.size, weights = 0, {}
         for parameter in network.parameters():
             share = math.ceil(parameter.numel() / ranks.size) if parameter.requires_grad else 0
             weights[id(parameter)] = _Weight(self, parameter, parameter.shape, self.size, share)
             self.size += share
+        self.unit_of: dict[_Weight, list[_Weight]] = {}
+        for together in gather_units(network).values():
+            unit = [
+                weight for parameter in together if (weight := weights[id(parameter)]) not in self.unit_of
+            ]
+            self.unit_of.update(dict.fromkeys(unit, unit))
+        self.whole: dict[_Weight, Tensor] = {}
+        """The unit that was gathered last."""
+        self.whole_direction: dict[_Weight, Tensor] = {}
+        bucket_size = 12 * copy.architecture.config.hidden_size**2  # about a layer
+        self.reducer = Reducer(ranks.size, torch.float32, bucket_size, self._add_to_sums)
         for module, original in zip(copy.modules(), network.modules(), strict=True):
             own = original.named_parameters(recurse=False, remove_duplicate=False)
             self._connect(module, {name: weights[id(parameter)] for name, parameter in own})
@@ -97,9 +108,21 @@ class Twin:
                 torch.autograd.graph.saved_tensors_hooks(self._pack, lambda unpack: unpack()),
             ):
                 yield
+            self.reducer.finish()
         finally:
             self.direction = self.sums = None
+            self.whole, self.whole_direction = {}, {}
         self.ranks.watchdog.progress()
+
+    def join(self, shards: dict["_Weight", Tensor]) -> dict["_Weight", Tensor]:
+        own = joined(list(shards.values()), self.ranks.device, self.dtype)
+        wholes = Gather(own, [weight.shape for weight in shards], self.ranks.size).result()
+        return dict(zip(shards, wholes, strict=True))
+
+    def _add_to_sums(self, weights: list["_Weight"], shards: list[Tensor]) -> None:
+        assert self.sums is not None
+        for weight, shard in zip(weights, shards, strict=True):
+            weight.part_of(self.sums).add_(shard)
 
     def _pack(self, saved: Tensor) -> Callable[[], Tensor]:
         """Keep a gathered matrix out of the graph: it is gathered again when it is needed."""
@@ -140,35 +163,39 @@ class _Weight:
     def tracked(self) -> Tensor:
         return _Gather.apply(self.epsilon, self)
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the engine keeps it gathered."""
+        return self.parameter.ds_status.name == "AVAILABLE"
+
+    def part_of(self, vector: Tensor) -> Tensor:
+        return vector.narrow(0, self.start, self.share)
+
     def gather(self) -> Tensor:
-        if self.parameter.ds_persist and self.parameter.ds_status.name == "AVAILABLE":
+        twin = self.twin
+        if self.is_whole:
             return self.parameter.detach()
-        shard = self.parameter.ds_tensor.detach()
-        whole = self._join(shard)
-        if whole.dim() > 1 and whole.data_ptr() != shard.data_ptr():
-            self.twin.gathered[whole.untyped_storage()] = self
-        return whole
+        if self not in twin.whole:
+            twin.whole.clear()
+            unit = [weight for weight in twin.unit_of[self] if not weight.is_whole]
+            twin.whole = twin.join({weight: weight.parameter.ds_tensor for weight in unit})
+            twin.gathered.update({w.untyped_storage(): weight for weight, w in twin.whole.items()})
+        return twin.whole[self].detach()
 
     def direction(self) -> Tensor:
-        assert self.twin.direction is not None
-        return self._join(self.twin.direction.narrow(0, self.start, self.share))
+        twin = self.twin
+        assert twin.direction is not None
+        if twin.ranks.size == 1:
+            return self.part_of(twin.direction).to(twin.dtype).view(self.shape)
+        if self not in twin.whole_direction:
+            twin.whole_direction.clear()
+            unit = [weight for weight in twin.unit_of[self] if weight.share]
+            twin.whole_direction = twin.join({weight: weight.part_of(twin.direction) for weight in unit})
+        return twin.whole_direction[self].detach()
 
     def add_gradient(self, compute: Callable[[], Tensor]) -> None:
-        if self.twin.sums is None:
-            return
-        flat, ranks = compute().reshape(-1), self.twin.ranks.size
-        if ranks > 1:
-            padding = self.share * ranks - len(flat)
-            whole = F.pad(flat.float(), (0, padding)) if padding else flat.float()
-            dist.reduce_scatter_single(flat := whole.new_empty(self.share), whole)
-        self.twin.sums.narrow(0, self.start, self.share).add_(flat)
-
-    def _join(self, shard: Tensor) -> Tensor:
-        ranks = self.twin.ranks
-        whole = shard = shard.to(ranks.device, self.twin.dtype)
-        if ranks.size > 1:
-            dist.all_gather_single(whole := shard.new_empty(len(shard) * ranks.size), shard)
-        return whole[: self.shape.numel()].view(self.shape)
+        if self.twin.sums is not None:
+            self.twin.reducer.add(self, compute())
 
 
 def _linear_layer(transposed: bool, weight: _Weight, bias: _Weight | None, states: Tensor) -> Tensor:

@@ -12,41 +12,65 @@ from torch import Tensor, nn
 from dstrain.cluster.ranks import Ranks
 from dstrain.config.schema import TrainConfig
 from dstrain.engine import shortcuts
-from dstrain.engine.ds_config import DeepSpeedConfig
-from dstrain.engine.linear import release_weights_after_use
+from dstrain.engine.collectives import Reducer
+from dstrain.engine.ds_config import Buffers, DeepSpeedConfig, for_the_update
+from dstrain.engine.linear import use_faster_matmuls
 from dstrain.engine.shards import MOMENTS, WEIGHT, Checkpoint, Snapshot, shard_range
 from dstrain.errors import UserError
-from dstrain.storage.tensors import TensorSource
+from dstrain.kernels.sdpa import without_cudnn_attention
+from dstrain.storage.tensors import DTYPES, TensorSource
 
 Result = TypeVar("Result")
 
 
 class Engine:
-    def __init__(self, engine: Any, parameters: Mapping[str, Any], ranks: Ranks) -> None:
-        self.deepspeed = engine
-        self._zero = engine.optimizer
+    """DeepSpeed holds the shards and updates them. `Gatherer` and `Reducer` move them between the ranks."""
+
+    def __init__(
+        self, engine: Any, network: nn.Module, parameters: Mapping[str, Any], buffers: Buffers, ranks: Ranks
+    ) -> None:
+        from dstrain.engine.gathering import Gatherer  # imports DeepSpeed
+
+        self.deepspeed, self._network, self._ranks = engine, network, ranks
+        self._zero = zero = engine.optimizer
         self._trainable = {name: p for name, p in parameters.items() if p.requires_grad}
-        self._ranks = ranks
         self._updates = 0
-        for flat in self._zero.fp32_partitioned_groups_flat:  # AdamW would wait for its first update
+        for flat in zero.fp32_partitioned_groups_flat:  # AdamW would wait for its first update
             moments = {kind: torch.zeros_like(flat) for kind in MOMENTS}
-            self._zero.optimizer.state[flat] = {"step": torch.zeros((), device=flat.device), **moments}
+            zero.optimizer.state[flat] = {"step": torch.zeros((), device=flat.device), **moments}
+
+        zero.parameter_offload._remove_module_hooks()
+        zero.persistent_parameters.clear()
+        for hook in zero._grad_acc_hooks:
+            hook.remove()
+        self._gatherer = Gatherer(network, buffers, ranks)
+        dtype = DTYPES[buffers.reduced_in]
+        self._reducer = Reducer(ranks.size, dtype, buffers.reduce_bucket, zero.partition_grads)
+        self._hooks = [p.register_post_accumulate_grad_hook(self._reduce) for p in self._trainable.values()]
+        self._gatherer.gather_persistent()
 
     def run(self, work: Callable[[], Result]) -> Result:
         """One forward pass: call `work`, which may use the network's layers."""
-        return self.deepspeed(work)
+        with self._gatherer.forward(), without_cudnn_attention():
+            return self.deepspeed(self._network, work)
 
     def backward(self, loss: Tensor) -> None:
         """Add this rank's gradient to the step's. `loss` is a share of the step's loss, not a mean."""
-        # DeepSpeed averages over ranks, and skips a step only if its gradient is not finite.
-        scale = torch.where(loss.isfinite(), self._ranks.size, math.nan)
-        self.deepspeed.backward(loss * scale, scale_wrt_gas=False)
+        # DeepSpeed skips a step only if its gradient is not finite.
+        with self._gatherer.backward(), without_cudnn_attention():  # checkpointed layers run again
+            self.deepspeed.backward(loss * torch.where(loss.isfinite(), 1, math.nan), scale_wrt_gas=False)
+        with torch.no_grad():
+            self._reducer.finish()
 
     def step(self, lr: float) -> float | None:
         """Update the weights. Returns the gradient's norm before clipping, or None for a skipped step."""
         for group in self._zero.optimizer.param_groups:
             group["lr"] = lr
+        self._gatherer.forget_trained()
+        if self._zero.offload_optimizer and self._ranks.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()  # gradients are still on their way to the host
         self.deepspeed.step()
+        self._gatherer.gather_persistent()
         if not self.deepspeed.was_step_applied():
             return None
         self._updates += 1
@@ -78,24 +102,42 @@ class Engine:
 
     def restart(self, weights: TensorSource) -> None:
         """Begin another run on the same frozen weights. The trained ones become `weights`."""
-        self._zero.empty_partition_cache()  # gathered copies would keep the old values
-        self._zero.invalidate_secondary_tensor()
+        self._gatherer.forget_trained()
         for name, parameter in self._trainable.items():
             _read_shard(parameter.ds_tensor, weights, name, self._ranks)
         self.load_master_weights(weights)
+        self._gatherer.gather_persistent()
         self._updates = 0
         for state in self._zero.optimizer.state.values():
             for tensor in state.values():
                 tensor.zero_()
 
     def close(self) -> None:
-        """Take DeepSpeed's hooks off the network, which lets its memory go."""
+        """Take the hooks off the network, which lets its memory go."""
+        for hook in self._hooks:
+            hook.remove()
+        self._gatherer.close()
         self.deepspeed.destroy()
+
+    def _reduce(self, parameter: Any) -> None:
+        gradient, parameter.grad = parameter.grad, None
+        self._reducer.add(parameter, gradient.to_dense())
 
     def _local_state(self, parameter: Any, kind: str) -> Tensor:
         # Unlike safe_get_local_*, this leaves offloaded state on the host.
         key = None if kind == WEIGHT else kind
         return self._zero._get_fp32_opt_state_partition(parameter, False, key)[0].detach()
+
+
+class _Trained(nn.Module):
+    """What DeepSpeed sees of a network: the weights to update, and no layers to put its hooks on."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(parameters)
+
+    def forward(self, network: nn.Module, work: Callable[[], Result]) -> Result:
+        return network(work)
 
 
 def import_deepspeed(device: torch.device) -> Any:
@@ -122,26 +164,31 @@ def start_engine(
     warnings.filterwarnings("ignore", "`torch.distributed", FutureWarning)  # DeepSpeed's, at every step
     deepspeed.init_distributed(torch.distributed.get_backend())
     dtype = torch.bfloat16 if config["bf16"]["enabled"] else torch.float32
+    own_config = for_the_update(config)
     try:
-        partitioner = deepspeed.zero.Init(config_dict_or_path=config, dtype=dtype)
+        partitioner = deepspeed.zero.Init(config_dict_or_path=own_config, dtype=dtype)
     except (ValueError, AssertionError) as error:
         raise UserError(f"DeepSpeed refuses its config: {' '.join(str(error).split())[:300]}") from None
+    buffers = Buffers.of(config, ranks.size)
 
     for name, parameter in parameters.items():
         _partition(partitioner, parameter, dtype)
         _read_shard(parameter.ds_tensor, weights, name, ranks)  # type: ignore[attr-defined]
     for buffer in network.buffers():
         buffer.data = buffer.data.to(ranks.device)
-    release_weights_after_use(network)
+    if ranks.device.type == "cpu":
+        use_faster_matmuls(network, dtype)
 
-    optimizer = _adamw([parameter for parameter in parameters.values() if parameter.requires_grad], train)
+    trained = [parameter for parameter in parameters.values() if parameter.requires_grad]
     started, *_ = deepspeed.initialize(
-        model=network, optimizer=optimizer, config=config, dist_init_required=False
+        model=_Trained(trained), optimizer=_adamw(trained, train), config=own_config, dist_init_required=False
     )
-    shortcuts.take_norms_in_pieces(started.optimizer)
-    if ranks.size == 1:
-        shortcuts.skip_reducing(started.optimizer)
-    engine = Engine(started, parameters, ranks)
+    if not started.optimizer.offload_optimizer:
+        shortcuts.add_gradients_by_bucket(started.optimizer)
+        shortcuts.take_one_norm(started.optimizer)
+        shortcuts.clip_within_the_update(started.optimizer)
+        shortcuts.update_from_gradients_in_place(started.optimizer)
+    engine = Engine(started, network, parameters, buffers, ranks)
     if dtype != torch.float32:
         engine.load_master_weights(weights)
     return engine
@@ -166,7 +213,7 @@ def _read_shard(shard: Tensor, source: TensorSource, name: str, ranks: Ranks) ->
 
 
 def _adamw(parameters: list[Any], train: TrainConfig) -> torch.optim.AdamW:
-    # With the largest first, the embedding fills a sub-group alone, and its gradient needs no copy.
+    # With the largest first, the embedding fills a sub-group alone.
     parameters = sorted(parameters, key=lambda parameter: -parameter.ds_numel)
     groups = [
         {"params": [p for p in parameters if len(p.ds_shape) > 1], "weight_decay": train.weight_decay},

@@ -1,7 +1,9 @@
 """Measure how fast a config trains."""
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dstrain.cluster.importing import importing
@@ -26,12 +28,21 @@ def bench(
     synthetic: bool = False,
     prompt_tokens: int | None = None,
     response_tokens: int | None = None,
+    trace: str | Path | None = None,
 ) -> dict[str, Any]:
-    """What `dstrain bench --json` prints. `sweep` holds values of `train.micro_batch_tokens` to compare."""
+    """What `dstrain bench --json` prints. `sweep` holds values of `train.micro_batch_tokens` to compare.
+
+    `trace` is a file for a profile of one step on rank 0, in Chrome's format.
+    """
+    file = Path(trace).expanduser().absolute() if trace else None
     with refusing_once():
         loaded = load_config(config, overrides).anchored()
         if min([steps, warmup, *sweep]) < 1:
             raise UserError("The steps, the warm-up and the sizes of a sweep must each be at least 1.")
+        if file and (file.is_dir() or not (file.parent.is_dir() and os.access(file.parent, os.W_OK))):
+            raise UserError(
+                f"Cannot write the trace to {trace}. Name a file in a folder that you can write to."
+            )
     made_up = synthetic or prompt_tokens or response_tokens
     arguments = {
         "config": loaded.model_dump(mode="json"),
@@ -39,6 +50,7 @@ def bench(
         "sizes": sorted(set(sweep)) or [loaded.train.micro_batch_tokens],
         "warmup": warmup,
         "steps": steps,
+        "trace": file and str(file),
     }
     return run_job(Job(f"{__name__}:bench_on_rank", arguments), ranks)
 

@@ -64,6 +64,7 @@ def _rehearsed(result: Plan, job: Job, config: Config, lengths: Lengths | None) 
     predicted = memory.total
     if device != cluster.device:
         predicted += memory.offloaded + RUNTIME_BYTES[device] - RUNTIME_BYTES[cluster.device]
+        predicted -= memory.parts["allocator"]  # a stand-in gives freed memory back at once
     here = torch.cuda.get_device_properties(0).total_memory if device == "cuda" else None
     advice = "Rehearse on a larger device, or with a lower train.micro_batch_tokens."
     if device == "cpu" and predicted > (free := psutil.virtual_memory().available):

@@ -9,11 +9,12 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from dstrain.kernels.matmul import stock_linear
-from dstrain.kernels.self_check import usable
+from dstrain.kernels.self_check import device_of, usable
 
 CHUNK_BYTES = 1 << 29
 """The most that the logits of one chunk may take."""
@@ -98,7 +99,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         training: bool,
     ) -> Tensor:
         want_hidden, want_weight, want_bias = (training and want for want in ctx.needs_input_grad[:3])
-        exact = torch.promote_types(weight.dtype, torch.float32)
+        exact, vocabulary = torch.promote_types(weight.dtype, torch.float32), len(weight)
+        weight, bias = aligned(weight), aligned(bias)
         loss = hidden.new_zeros((), dtype=exact)
         grad_hidden = torch.empty_like(hidden) if want_hidden else None
         grad_bias = weight.new_zeros(len(weight), dtype=exact) if want_bias else None
@@ -107,7 +109,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         for start in range(0, max(len(hidden), 1), chunk_rows):
             rows = slice(start, start + chunk_rows)
             logits = stock_linear(hidden[rows], weight, bias)
-            loss += row_loss(logits, *(label[rows] for label in labels)).sum()
+            loss += row_loss(logits[:, :vocabulary], *(label[rows] for label in labels)).sum()
             if grad_hidden is not None:
                 grad_hidden[rows] = stock_linear(logits, weight.T)
             if grad_bias is not None:
@@ -116,7 +118,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 grad_weight = add_product(grad_weight, logits.T, hidden[rows], exact)
             del logits  # or two chunks would be alive during the next matmul
 
-        grads = (grad_hidden, grad_weight, grad_bias)
+        grads = (grad_hidden, cut_to(vocabulary, grad_weight), cut_to(vocabulary, grad_bias))
         ctx.grads = [grad if grad is None else grad.to(weight.dtype) for grad in grads]
         return loss
 
@@ -129,6 +131,21 @@ class _LinearCrossEntropy(torch.autograd.Function):
         return *(grad if grad is None else grad.mul_(grad_loss) for grad in grads), None, None, None, None
 
 
+def aligned(table: Any) -> Any:
+    """A head's weight or bias, with rows of zeros up to the multiple of 8 that tensor cores need.
+
+    Their logits are zeros too, which is also their gradient.
+    """
+    if table is None or not table.is_cuda or table.element_size() > 2 or not len(table) % 8:
+        return table
+    return F.pad(table, (0, 0) * (table.dim() - 1) + (0, -len(table) % 8))
+
+
+def cut_to(vocabulary: int, table: Tensor | None) -> Tensor | None:
+    """Undo `aligned`. A needless view would keep autograd from adding to a gradient in place."""
+    return table if table is None or len(table) == vocabulary else table[:vocabulary]
+
+
 def add_product(total: Tensor | None, left: Tensor, right: Tensor, exact: torch.dtype) -> Tensor:
     """total + left @ right, summed in `exact`. A lone product needs no copy in that precision."""
     if total is None:
@@ -136,10 +153,24 @@ def add_product(total: Tensor | None, left: Tensor, right: Tensor, exact: torch.
     total = total.to(exact)
     if left.dtype == exact:
         return total.addmm_(left, right)
+    if usable("fp32 accumulation", accumulation_self_check, left.device):
+        return _accumulate(total, left, right)
     pieces = 8  # keeps the low-precision product small
     for total_piece, left_piece in zip(total.chunk(pieces), left.chunk(pieces), strict=True):
         total_piece += stock_linear(left_piece, right.T)
     return total
+
+
+def _accumulate(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+
+
+def accumulation_self_check(device: torch.device) -> None:
+    total, left, right = torch.randn(3, 64, 64, generator=torch.Generator().manual_seed(0)).to(device)
+    left, right = left.bfloat16().T, right.bfloat16()
+    expected = total + left.float() @ right.float()
+    _accumulate(total, left, right)
+    torch.testing.assert_close(total, expected, rtol=1e-3, atol=1e-3)
 
 
 def cap_in_place(logits: Tensor, softcap: float) -> Tensor:
@@ -192,7 +223,8 @@ def launch(
     labels = (targets.contiguous(), target_weights.float().contiguous(), uniform_weights.float().contiguous())
     if rows:
         options = launch_options(vocabulary, softcap)
-        row_loss_kernel[(rows,)](logits, *labels, losses, logits.stride(0), **options)
+        with device_of(logits):
+            row_loss_kernel[(rows,)](logits, *labels, losses, logits.stride(0), **options)
     return losses
 
 

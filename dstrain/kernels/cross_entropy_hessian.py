@@ -12,8 +12,15 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from dstrain.kernels.cross_entropy import CHUNK_BYTES, add_product, cap_in_place, linear_cross_entropy
-from dstrain.kernels.self_check import usable
+from dstrain.kernels.cross_entropy import (
+    CHUNK_BYTES,
+    add_product,
+    aligned,
+    cap_in_place,
+    cut_to,
+    linear_cross_entropy,
+)
+from dstrain.kernels.self_check import device_of, usable
 
 RowProduct = Callable[[Tensor, Tensor, Tensor, Tensor, float | None], Tensor]
 """(z, u, targets, token weights, softcap) -> each row's ⟨G, u⟩. Leaves G in z, and R in u."""
@@ -83,7 +90,8 @@ class _Gradient(torch.autograd.Function):
         hidden, weight, bias, scale = ctx.saved_tensors
         along_hidden, along_weight, along_bias = direction
         want_hidden, want_weight, want_bias = ctx.wanted
-        exact = torch.promote_types(weight.dtype, torch.float32)
+        exact, vocabulary = torch.promote_types(weight.dtype, torch.float32), len(weight)
+        weight, bias, along_weight, along_bias = map(aligned, (weight, bias, along_weight, along_bias))
         along_hidden = torch.zeros_like(hidden) if along_hidden is None else along_hidden
         grad_hidden, grad_weight, grad_scale = torch.empty_like(hidden), None, torch.zeros_like(scale)
         grad_bias = weight.new_zeros(len(weight), dtype=exact)
@@ -94,7 +102,7 @@ class _Gradient(torch.autograd.Function):
             moves = torch.nn.functional.linear(along_hidden[rows], weight, along_bias)
             if along_weight is not None:
                 moves.addmm_(hidden[rows], along_weight.T)
-            grad_scale += ctx.products(logits, moves, rows).sum()
+            grad_scale += ctx.products(logits[:, :vocabulary], moves[:, :vocabulary], rows).sum()
             grad_hidden[rows] = moves @ weight
             if along_weight is not None:
                 grad_hidden[rows].addmm_(logits, along_weight)
@@ -105,7 +113,8 @@ class _Gradient(torch.autograd.Function):
                 grad_bias += moves.sum(0, dtype=exact)
             del logits, moves  # or two chunks would be alive during the next matmul
 
-        grads = zip((grad_hidden, grad_weight, grad_bias), (want_hidden, want_weight, want_bias), strict=True)
+        of_head = cut_to(vocabulary, grad_weight), cut_to(vocabulary, grad_bias)
+        grads = zip((grad_hidden, *of_head), (want_hidden, want_weight, want_bias), strict=True)
         scaled = [
             grad.mul_(scale).to(weight.dtype) if grad is not None and want else None for grad, want in grads
         ]
@@ -149,15 +158,9 @@ def launch(logits: Tensor, moves: Tensor, targets: Tensor, weights: Tensor, soft
     alignments = logits.new_empty(rows, dtype=torch.float32)
     if rows:
         labels = targets.contiguous(), weights.float().contiguous()
-        row_product_kernel[(rows,)](
-            logits,
-            moves,
-            *labels,
-            alignments,
-            logits.stride(0),
-            moves.stride(0),
-            **launch_options(vocabulary, softcap),
-        )
+        strides, options = (logits.stride(0), moves.stride(0)), launch_options(vocabulary, softcap)
+        with device_of(logits):
+            row_product_kernel[(rows,)](logits, moves, *labels, alignments, *strides, **options)
     return alignments
 
 

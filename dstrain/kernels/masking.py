@@ -1,4 +1,4 @@
-"""Mask a packed batch: noised ids and loss weights in one launch."""
+"""Mask a packed batch: noised ids, loss weights and scored positions in one launch."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dstrain.kernels.philox import RANGE, random_words
-from dstrain.kernels.self_check import usable
+from dstrain.kernels.self_check import device_of, usable
 
 
 class Noise(NamedTuple):
@@ -29,10 +29,32 @@ class Noise(NamedTuple):
     """Per span: float32, the loss weight of each masked token."""
 
 
+class Masked(NamedTuple):
+    noised: Tensor
+    """The ids, with some replaced by the mask."""
+    weights: Tensor
+    """Each token's weight in the loss: zero where it is kept."""
+    scored: Tensor
+    """The positions that have a weight, in order, and then zeros."""
+    scored_count: Tensor
+
+
+def mask_and_select(ids: Tensor, noise: Noise, mask_id: int, seed: int, step: int) -> Masked:
+    """On a GPU it makes no wait, so the caller can fetch the counts of several calls together."""
+    if usable("masking", self_check, ids.device):
+        return launch(ids, noise, mask_id, seed, step)
+    return select(*twin(ids, noise, mask_id, seed, step))
+
+
 def mask_tokens(ids: Tensor, noise: Noise, mask_id: int, seed: int, step: int) -> tuple[Tensor, Tensor]:
-    """The ids with some replaced by `mask_id`, and each token's loss weight, zero where it is kept."""
-    run = launch if usable("masking", self_check, ids.device) else twin
-    return run(ids, noise, mask_id, seed, step)
+    """The noised ids and the weights alone."""
+    return mask_and_select(ids, noise, mask_id, seed, step)[:2]
+
+
+def select(noised: Tensor, weights: Tensor) -> Masked:
+    is_scored = weights != 0
+    scored = (~is_scored).byte().argsort(stable=True)
+    return Masked(noised, weights, scored * is_scored[scored], is_scored.sum())
 
 
 def twin(ids: Tensor, noise: Noise, mask_id: int, seed: int, step: int) -> tuple[Tensor, Tensor]:
@@ -42,15 +64,15 @@ def twin(ids: Tensor, noise: Noise, mask_id: int, seed: int, step: int) -> tuple
     return ids.masked_fill(masked, mask_id), noise.weight[noise.span].masked_fill(~masked, 0.0)
 
 
-def launch(ids: Tensor, noise: Noise, mask_id: int, seed: int, step: int) -> tuple[Tensor, Tensor]:
-    from dstrain.kernels.masking_triton import BLOCK, mask_kernel  # triton is absent from CPU installs
+def launch(ids: Tensor, noise: Noise, mask_id: int, seed: int, step: int) -> Masked:
+    from dstrain.kernels.masking_triton import BLOCK, WARPS, mask_kernel  # triton is absent from CPU installs
 
     inputs = [tensor.contiguous() for tensor in (ids, *noise)]
-    noised = torch.empty_like(inputs[0])
     weights = torch.empty_like(inputs[0], dtype=torch.float32)
-    blocks = -(-len(ids) // BLOCK)
-    mask_kernel[(blocks,)](*inputs, noised, weights, len(ids), mask_id, seed, step, BLOCK=BLOCK)
-    return noised, weights
+    masked = Masked(torch.empty_like(inputs[0]), weights, torch.zeros_like(inputs[0]), ids.new_empty(()))
+    with device_of(ids):
+        mask_kernel[(1,)](*inputs, *masked, len(ids), mask_id, seed, step, BLOCK=BLOCK, num_warps=WARPS)
+    return masked
 
 
 def self_check(device: torch.device) -> None:
@@ -66,5 +88,5 @@ def self_check(device: torch.device) -> None:
     )
     on_device = Noise(*(part.to(device) for part in noise))
     results = launch(tokens.to(device), on_device, mask_id=3, seed=11, step=12)
-    expected = twin(tokens, noise, mask_id=3, seed=11, step=12)
+    expected = select(*twin(tokens, noise, mask_id=3, seed=11, step=12))
     torch.testing.assert_close(results, expected, rtol=0, atol=0, check_device=False)

@@ -31,6 +31,10 @@ def stock_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
     return output
 
 
+def has_faster_route(dtype: torch.dtype) -> bool:
+    return lacks_bf16() if dtype == torch.bfloat16 else prefers_onednn()
+
+
 @cache
 def lacks_bf16() -> bool:
     """PyTorch's own bf16 matmul on such a CPU is up to a hundred times slower than going through fp32."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dstrain.kernels.self_check import usable
+from dstrain.kernels.self_check import device_of, usable
 
 _CACHED = 1 << 16
 """A CPU makes its several passes over this many elements at a time, while they are in its cache."""
@@ -35,7 +35,10 @@ def launch(term: Tensor, correction: Tensor, product: Tensor, gamma: float, repe
     squares = term.new_empty(-(-len(term) // BLOCK))
     if len(term):
         scales = float(gamma), float(gamma * repeats)
-        advance_kernel[(len(squares),)](term, correction, product, squares, len(term), *scales, BLOCK=BLOCK)
+        with device_of(term):
+            advance_kernel[(len(squares),)](
+                term, correction, product, squares, len(term), *scales, BLOCK=BLOCK
+            )
     return squares.sum()
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from dstrain.cluster.ranks import Ranks
@@ -65,6 +66,8 @@ class Sizes:
     """The bytes that this micro-batch keeps for its backward pass, without gradient checkpointing."""
     eager_activations: int
     """The same with unfused attention, which keeps its scores."""
+    held_activations: int = 0
+    """What the plan already counts for activations: less than `activations` with gradient checkpointing."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,9 @@ class Method(ABC):
     def terms_at(self, examples: Sequence[Tokens], seed: int, step: int) -> dict[str, Term]:
         """What the loop calls. Override it where a divisor depends on the step's noise."""
         return self.terms(examples)
+
+    def prepare_batches(self, batches: Sequence[MicroBatch], device: torch.device) -> None:  # noqa: B027
+        """Called before `loss` sees any of these, so that what the host needs of them takes one wait."""
 
     @abstractmethod
     def loss(self, network: Any, batch: MicroBatch) -> dict[str, Tensor]:

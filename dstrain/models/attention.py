@@ -5,14 +5,14 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import varlen
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from dstrain.kernels.sdpa import sdpa, without_cudnn_attention
 from dstrain.kernels.self_check import usable
+from dstrain.models import flash
 from dstrain.models.dropout import drop, is_quicker
 from dstrain.models.packing import Packing
 
@@ -41,18 +41,11 @@ def attend(
     if window and window >= packing.longest:
         window = None
     if not softcap:
-        fits = fits_variable_length(query, dropout) and torch.backends.cuda.flash_sdp_enabled()
-        if fits and usable("variable-length attention", self_check, query.device):
-            return attend_variable_length(query, key, value, packing, scale, causal, window)
+        if flash.fits(query, dropout) and usable("variable-length attention", self_check, query.device):
+            return attend_variable_length(query, key, value, packing, scale, causal, window, dropout)
         if query.is_cpu and causal and not window and packing.longest >= LONG_EXAMPLE:
             return attend_one_by_one(query, key, value, packing, scale, dropout)
     return attend_in_rows(query, key, value, packing, scale, causal, window, dropout, softcap)
-
-
-def fits_variable_length(query: Tensor, dropout: float) -> bool:
-    """The limits of PyTorch's flash kernel."""
-    head_width = query.shape[-1]
-    return not dropout and query.dtype == torch.bfloat16 and head_width % 8 == 0 and head_width <= 128
 
 
 def attend_variable_length(
@@ -63,20 +56,10 @@ def attend_variable_length(
     scale: float | None,
     causal: bool,
     window: int | None,
-) -> Any:
-    reach = window - 1 if window else -1
-    bounds, longest = packing.device_bounds, packing.longest
-    states = (query.contiguous(), key.contiguous(), value.contiguous())
-    return varlen.varlen_attn(
-        *states,
-        bounds,
-        bounds,
-        longest,
-        longest,
-        scale=scale,
-        window_size=(reach, 0 if causal else reach),
-        enable_gqa=key.shape[1] != query.shape[1],
-    )
+    dropout: float = 0.0,
+) -> Tensor:
+    options: dict[str, Any] = {"scale": scale, "causal": causal, "window": window, "dropout": dropout}
+    return flash.flash_attention(query, key, value, packing, packing, **options)
 
 
 def attend_one_by_one(
@@ -86,7 +69,7 @@ def attend_one_by_one(
     exact = torch.promote_types(query.dtype, torch.float32)  # the CPU's bf16 kernel is the slower one
     examples = (one_by_one(states.to(exact), packing) for states in (query, key, value))
     outputs = [
-        F.scaled_dot_product_attention(q, k, v, None, dropout, is_causal=True, scale=scale, enable_gqa=True)
+        sdpa(q, k, v, None, dropout, is_causal=True, scale=scale, enable_gqa=True)
         for q, k, v in zip(*examples, strict=True)
     ]
     return end_to_end(outputs).to(query.dtype)
@@ -133,7 +116,7 @@ def _attend_under_mask(
     if (group := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
     if not (softcap or (dropout and is_quicker(query))):
-        return F.scaled_dot_product_attention(query, key, value, allowed, dropout, scale=scale)
+        return sdpa(query, key, value, allowed, dropout, scale=scale)
     scores = (query * (scale or query.shape[-1] ** -0.5)) @ key.mT
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
@@ -146,15 +129,13 @@ def self_check(device: torch.device) -> None:
     noise = torch.randn(4, 196, 2, 64, generator=torch.Generator().manual_seed(0))
     *states, upstream = (part.to(device, torch.bfloat16).requires_grad_() for part in noise)
     query, key, value = states
-    # A check can fall inside a checkpointed layer, whose hooks must not see these tensors.
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-        for causal, window, key_heads in ((False, None, 2), (False, 9, 2), (True, None, 1), (True, 9, 2)):
-            outputs = [
-                path(query, key[:, :key_heads], value[:, :key_heads], packing, 0.1, causal, window)
-                for path in (attend_variable_length, attend_in_rows)
-            ]
-            fast, plain = ((output, *torch.autograd.grad(output, states, upstream)) for output in outputs)
-            torch.testing.assert_close(fast, plain, rtol=5e-2, atol=5e-2)
+    for causal, window, key_heads in ((False, None, 2), (False, 9, 2), (True, None, 1), (True, 9, 2)):
+        outputs = [
+            path(query, key[:, :key_heads], value[:, :key_heads], packing, 0.1, causal, window)
+            for path in (attend_variable_length, attend_in_rows)
+        ]
+        fast, plain = ((output, *torch.autograd.grad(output, states, upstream)) for output in outputs)
+        torch.testing.assert_close(fast, plain, rtol=5e-2, atol=5e-2)
 
 
 Attention = Callable[..., Tensor]
@@ -166,6 +147,7 @@ def packed_arguments(packing: Packing) -> dict[str, Any]:
     return {"packing": packing, "attention_mask": torch.empty(0, 0, 0, 0, device=packing.device)}
 
 
+@torch.compiler.disable  # what it does depends on every length in the batch
 def _for_transformers(
     module: nn.Module,
     query: Tensor,
@@ -199,7 +181,8 @@ def _unpacked(
 ) -> tuple[Tensor, None]:
     """A padded batch, as in generation."""
     if not (softcap := options.get("softcap")):
-        return sdpa_attention_forward(module, query, key, value, allowed, **options)
+        with without_cudnn_attention():
+            return sdpa_attention_forward(module, query, key, value, allowed, **options)
     if allowed is None:  # transformers leaves out a mask that is merely causal
         queries, keys = query.shape[2], key.shape[2]
         allowed = query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)

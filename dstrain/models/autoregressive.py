@@ -18,6 +18,7 @@ from dstrain.errors import UserError
 from dstrain.kernels.cross_entropy import linear_cross_entropy, token_cross_entropies
 from dstrain.kernels.cross_entropy_hessian import twice_differentiable_cross_entropy
 from dstrain.kernels.divergence import Head, cross_entropy_and_divergence
+from dstrain.kernels.sdpa import without_cudnn_attention
 from dstrain.models.architecture import Architecture
 from dstrain.models.network import Network
 from dstrain.models.packing import Packing, to_device
@@ -152,6 +153,7 @@ class AutoregressiveNetwork(Network):
     def _states(self, batch: Predictions, perturb: Perturbation | None = None) -> Tensor:
         return self.packed_states(batch, perturb).index_select(0, to_device(batch.places, self.device))
 
+    @without_cudnn_attention()
     def _logits(self, batch: Predictions, perturb: Perturbation | None = None) -> Tensor:
         places = Padded(batch.inputs, self.device).slots[to_device(batch.places, self.device)]
         return self.padded_logits(batch, perturb).flatten(0, 1).index_select(0, places).float()

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from dstrain.kernels.sdpa import sdpa, without_cudnn_attention
 from dstrain.models.attention import end_to_end, one_by_one
 from dstrain.models.packing import Packing, Rows
 
@@ -34,7 +34,7 @@ class OneByOne:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
         states = one_by_one(query, self.queries), one_by_one(key, self.keys), one_by_one(value, self.keys)
         outputs = [
-            F.scaled_dot_product_attention(q, k, v, bias, dropout, scale=scale)
+            sdpa(q, k, v, bias, dropout, scale=scale)
             for q, k, v, bias in zip(*states, self.biases, strict=True)
         ]
         return end_to_end(outputs)
@@ -49,7 +49,7 @@ class InRows:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
         query = self.queries.scatter(query).transpose(1, 2)
         key, value = (self.keys.scatter(states).transpose(1, 2) for states in (key, value))
-        output = F.scaled_dot_product_attention(query, key, value, self.mask, dropout, scale=scale)
+        output = sdpa(query, key, value, self.mask, dropout, scale=scale)
         return self.queries.gather(output.transpose(1, 2))
 
 
@@ -95,12 +95,14 @@ def _rows_beside(targets: Packing, sources: Packing) -> Rows:
     return targets.in_rows(row_of_span * width + columns, width)
 
 
+@torch.compiler.disable
 def _for_transformers(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     sight = options.get("position_bias")
     if not isinstance(sight, Sight):
-        return sdpa_attention_forward(module, query, key, value, mask, **options)
+        with without_cudnn_attention():
+            return sdpa_attention_forward(module, query, key, value, mask, **options)
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     return sight.attend(query, key, value, options["scaling"], options["dropout"]).unsqueeze(0), None
 

@@ -1,8 +1,5 @@
 """Dropout for the CPU, where PyTorch's draws one number at a time and keeps a mask of floats."""
 
-from functools import partial
-from typing import Any
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -14,12 +11,14 @@ _LEVELS = 1 << 16
 
 
 def is_quicker(states: Tensor) -> bool:
-    return states.device.type == _DEVICE and states.dtype == torch.float32
+    """A compiled layer draws its masks within its own kernels."""
+    return (
+        states.device.type == _DEVICE and states.dtype == torch.float32 and not torch.compiler.is_compiling()
+    )
 
 
 def drop(states: Tensor, rate: float) -> Tensor:
-    dropped = round(rate * _LEVELS)
-    if not (is_quicker(states) and 0 < dropped < _LEVELS):
+    if not (is_quicker(states) and 0 < (dropped := round(rate * _LEVELS)) < _LEVELS):
         return F.dropout(states, rate)
     # PyTorch's generator gives the seed, so a checkpointed layer draws the same mask again.
     source, count = np.random.SFC64(int(torch.randint(1 << 62, ()))), states.numel()
@@ -28,11 +27,12 @@ def drop(states: Tensor, rate: float) -> Tensor:
     return (states * kept).mul_(_LEVELS / (_LEVELS - dropped))
 
 
+class BulkDropout(nn.Dropout):
+    def forward(self, states: Tensor) -> Tensor:
+        return drop(states, self.p) if self.training else states
+
+
 def replace_dropout(network: nn.Module) -> None:
     for module in network.modules():
-        if type(module).forward is nn.Dropout.forward:
-            module.forward = partial(_forward, module)
-
-
-def _forward(module: Any, states: Tensor) -> Tensor:
-    return drop(states, module.p) if module.training else states
+        if type(module) is nn.Dropout:
+            module.__class__ = BulkDropout  # with a `forward` of its own, each would be compiled anew

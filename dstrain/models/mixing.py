@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import varlen
 
+from dstrain.kernels.sdpa import sdpa
 from dstrain.kernels.self_check import usable
-from dstrain.models.attention import attend, fits_variable_length
+from dstrain.models import flash
+from dstrain.models.attention import attend
 from dstrain.models.packing import Packing, Rows, to_device
 
 
@@ -55,20 +55,22 @@ class Mixing:
         """A window measures distance as if each target followed its source."""
         scale, window, dropout = options["scale"], options["window"], options["dropout"]
         key, value = (states.index_select(0, self._context_places) for states in (key, value))
-        fits = fits_variable_length(query, dropout)
-        if fits and usable("variable-length mix attention", self_check, query.device):
-            return self.variable_length(query, key, value, scale, window)
+        if flash.fits(query, dropout) and usable("variable-length mix attention", self_check, query.device):
+            return self.variable_length(query, key, value, scale, window, dropout)
         return self.padded(query, key, value, scale, window, dropout)
 
     def variable_length(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-    ) -> Any:
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None,
+        window: int | None,
+        dropout: float = 0.0,
+    ) -> Tensor:
         # The kernel lines the last query up with the last key, as a target's own keys are.
-        reach = window - 1 if window else -1
-        bounds = (self.targets.device_bounds, self._contexts.device_bounds)
-        longest = (self.targets.longest, self._contexts.longest)
-        return varlen.varlen_attn(
-            query.contiguous(), key, value, *bounds, *longest, scale=scale, window_size=(reach, reach)
+        return flash.flash_attention(
+            query, key, value, self.targets, self._contexts, scale=scale, window=window, dropout=dropout
         )
 
     def padded(
@@ -84,7 +86,7 @@ class Mixing:
         query_rows, key_rows = self._query_rows, self._contexts.rows
         states = (query_rows.scatter(query), key_rows.scatter(key), key_rows.scatter(value))
         query, key, value = (part.transpose(1, 2) for part in states)
-        output = F.scaled_dot_product_attention(query, key, value, self._mask(window), dropout, scale=scale)
+        output = sdpa(query, key, value, self._mask(window), dropout, scale=scale)
         return query_rows.gather(output.transpose(1, 2))
 
     @cached_property
@@ -147,11 +149,7 @@ def self_check(device: torch.device) -> None:
     noise = torch.randn(3, 340, 2, 64, generator=torch.Generator().manual_seed(0)).to(device, torch.bfloat16)
     query, key, value = states = [part.requires_grad_() for part in (noise[0, :183], noise[1], noise[2])]
     upstream = noise[0, -183:]
-    # A check can fall inside a checkpointed layer, whose hooks must not see these tensors.
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-        for window in (None, 9):
-            outputs = [
-                path(query, key, value, 0.1, window) for path in (mixing.variable_length, mixing.padded)
-            ]
-            fast, plain = ((output, *torch.autograd.grad(output, states, upstream)) for output in outputs)
-            torch.testing.assert_close(fast, plain, rtol=5e-2, atol=5e-2)
+    for window in (None, 9):
+        outputs = [path(query, key, value, 0.1, window) for path in (mixing.variable_length, mixing.padded)]
+        fast, plain = ((output, *torch.autograd.grad(output, states, upstream)) for output in outputs)
+        torch.testing.assert_close(fast, plain, rtol=5e-2, atol=5e-2)

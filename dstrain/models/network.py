@@ -68,12 +68,17 @@ class Network(nn.Module, ABC):
         """From the backbone's last states to the input of the vocabulary head."""
 
     def forward(self, work: Callable[[], Result]) -> Result:
-        """ZeRO-3 marks the start of a pass by this call, so all use of the layers goes inside `work`."""
+        """The engine gathers weights only during this call, so all use of the layers goes inside `work`."""
         return work()
 
     @property
     def device(self) -> torch.device:
         return self.vocabulary.kept.device
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether other ranks must run the same passes, since each holds a part of the weights."""
+        return hasattr(next(self.parameters()), "ds_tensor") and torch.distributed.get_world_size() > 1
 
     def weights(self) -> dict[str, nn.Parameter]:
         """Each parameter once. A tied one has the name under which transformers would save it."""

@@ -24,11 +24,17 @@ class Arithmetic:
         self._in_layers = self._in_head = 0.0
         self.head_rows = 0
         """The positions that have reached the vocabulary head since the last `collect`."""
+        self._hooks = []
         for module in network.modules():
             if isinstance(module, nn.Linear | Conv1D | VocabularyHead):
                 weight: Any = module.weight
                 size = math.prod(getattr(weight, "ds_shape", weight.shape))
-                module.register_forward_pre_hook(partial(self._count, size, weight.requires_grad))
+                count = partial(self._count, size, weight.requires_grad)
+                self._hooks.append(module.register_forward_pre_hook(count))
+
+    def stop_watching(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
 
     def collect(self, batches: Sequence[MicroBatch]) -> float:
         """The operations, forward and backward, of the passes since the last call, which took `batches`."""

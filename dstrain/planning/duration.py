@@ -8,6 +8,11 @@ _HOST_GB_PER_S = 10
 """Between a GPU and its host, and through AdamW on the host's cores."""
 _UPDATE_BYTES = 28
 """AdamW reads four fp32 numbers for each weight, and writes three."""
+_GB_PER_S_IN_A_NODE = 200
+_SECONDS_A_CALL = 10e-6
+"""The host's time for an operator of the forward pass, and as much again in the backward pass."""
+_SECONDS_A_GATHER = 400e-6
+"""With its share of the reductions. `benchmarks/host_time.py` measures both."""
 
 
 @dataclass(frozen=True)
@@ -22,14 +27,30 @@ class Rates:
         """By default, half of an A100's peak, over NVLink or over InfiniBand between nodes."""
         if cluster.device == "cpu":
             return cls(tflops or 0.1, gb_per_s or 1)
-        return cls(tflops or 150, gb_per_s or (200 if cluster.nodes == 1 else 50))
+        return cls(tflops or 150, gb_per_s or (_GB_PER_S_IN_A_NODE if cluster.nodes == 1 else 50))
 
 
 def communicated_bytes(job: Job) -> int:
     """What a rank receives in a step: weights as they are gathered, and gradients as they are reduced."""
+    return int(sum(_traffic(job)))
+
+
+def _traffic(job: Job) -> tuple[float, float]:
+    """From all ranks, and with hierarchical shards from those of its own group."""
     weights, ranks, rounds = job.footprint.weights, job.cluster.ranks, job.workload.micro_batches
-    gathered = weights.total if job.is_resident else rounds * job.footprint.gathered
-    return int(job.element_bytes * (gathered + rounds * weights.trained) * (ranks - 1) / ranks)
+    gathered = weights.total if job.is_resident else rounds * sum(job.gathers)
+    group = job.buffers.group_size
+    from_all = min(gathered, weights.total) if group else gathered
+    reduced = job.reduced_bytes * rounds * weights.trained
+    from_group = job.element_bytes * (gathered - from_all) * (group - 1) / (group or 1)
+    return (job.element_bytes * from_all + reduced) * (ranks - 1) / ranks, from_group
+
+
+def host_seconds(job: Job) -> float:
+    """What Python takes to issue a step's work. No GPU finishes sooner."""
+    passes = 2 + job.config.train.gradient_checkpointing
+    each = passes * job.footprint.calls * _SECONDS_A_CALL + len(job.gathers) * _SECONDS_A_GATHER
+    return job.workload.micro_batches * each
 
 
 def useful_operations(job: Job) -> float:
@@ -38,15 +59,19 @@ def useful_operations(job: Job) -> float:
 
 
 def step_seconds(job: Job, rates: Rates) -> dict[str, float]:
-    """By part. Only the communication that arithmetic cannot hide is counted."""
+    """By part. Of communication and of the host's work, only what the rest cannot hide is counted."""
     ranks, weights, rounds = job.cluster.ranks, job.footprint.weights, job.workload.micro_batches
     recomputing = 4 / 3 if job.config.train.gradient_checkpointing else 1
     arithmetic = recomputing * useful_operations(job) / ranks / (rates.tflops * 1e12)
-    communication = communicated_bytes(job) / (rates.gb_per_s * 1e9)
-    moved = job.offloads("param") * rounds * job.footprint.gathered * job.element_bytes
+    on_gpus, (from_all, from_group) = job.cluster.device == "cuda", _traffic(job)
+    is_in_node = on_gpus and job.buffers.group_size <= job.cluster.ranks_per_node
+    group_rate = max(rates.gb_per_s, _GB_PER_S_IN_A_NODE * is_in_node)
+    communication = (from_all / rates.gb_per_s + from_group / group_rate) / 1e9
+    moved = job.offloads("param") * rounds * sum(job.gathers) * job.element_bytes
     moved += job.offloads("optimizer") * weights.trained * (_UPDATE_BYTES + 8 * rounds)
     return {
         "arithmetic": arithmetic,
         "communication": max(0, communication - arithmetic),
+        "the host": max(0, host_seconds(job) - on_gpus * max(arithmetic, communication)),
         "offload": moved / ranks / (_HOST_GB_PER_S * 1e9),
     }

@@ -1,13 +1,16 @@
 """What one micro-batch keeps, gathers and computes, found by running the method's loss on shapes alone."""
 
+import itertools
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from dstrain.engine.linear import release_weights_after_use
+from dstrain.engine.units import gather_units
 from dstrain.errors import first_line
 from dstrain.models.network import Network
 from dstrain.models.reference import add_reference
@@ -18,6 +21,7 @@ from dstrain.planning.workload import Workload
 
 _USUAL_WIDTHS_KEPT = 24
 """For each token, a Transformer layer keeps about so many vectors as wide as the model."""
+_USUAL_CALLS = 70
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class Weights:
     trained: int
     largest: int
     largest_trained: int
+    layer: int
+    """Of the largest unit of several weights."""
     vocabulary: int
     head: int
     head_is_trained: bool
@@ -39,6 +45,7 @@ class Weights:
     def of(cls, network: Network) -> "Weights":
         weights = network.weights().values()
         trained = [weight.numel() for weight in weights if weight.requires_grad]
+        units = gather_units(network).values()
         head = network.model.get_output_embeddings().weight
         return cls(
             of_model=sum(weight.numel() for weight in network.model.parameters()),
@@ -46,6 +53,7 @@ class Weights:
             trained=sum(trained),
             largest=max(weight.numel() for weight in weights),
             largest_trained=max(trained),
+            layer=max((sum(w.numel() for w in unit) for unit in units if len(unit) > 2), default=0),
             vocabulary=len(head),
             head=head.numel(),
             head_is_trained=head.requires_grad,
@@ -63,8 +71,10 @@ class Footprint:
     """False on the plain path, where logits are whole."""
     scored: int = 0
     operations: float = 0
-    gathered: int = 0
-    """The elements of the weights that the forward and backward passes ask for, each time that they do."""
+    gathers: list[int] = field(default_factory=list)
+    """The elements of each unit that the forward and backward passes ask for, each time that they do."""
+    calls: int = 0
+    """The operators of the forward pass."""
     scores: int = 0
     """The elements of all attention matrices."""
     kept: int = 0
@@ -85,28 +95,33 @@ def trace(workload: Workload, dtype: torch.dtype, device: str) -> Footprint:
     footprint = Footprint(Weights.of(network), workload.tokens, network.packs)
     if course.method.needs_reference:
         add_reference(network, blueprint.weights)
-    release_weights_after_use(network.to("meta", dtype).train())
+    network.to("meta", dtype).train()
     try:
-        _run(workload, network, footprint, device)
+        _run(workload, network, footprint, dtype, device)
     except Exception as error:  # a user's own method may need values, or ranks
         return replace(_guess(workload, footprint, dtype.itemsize), obstacle=first_line(error))
     return footprint
 
 
-def _run(workload: Workload, network: Network, footprint: Footprint, device: str) -> None:
+def _run(workload: Workload, network: Network, footprint: Footprint, dtype: torch.dtype, device: str) -> None:
     method, batch = workload.course.method, workload.batch
     counted = {weight.untyped_storage()._cdata: weight for weight in network.parameters()}
+
+    unit_of: dict[int, list[Any]] = {}
+    used: list[list[Any]] = []
+    saved: list[list[Any]] = []
 
     def keep(tensor: Tensor) -> Tensor:
         storage = tensor.untyped_storage()
         if storage._cdata not in counted:
             counted[storage._cdata] = tensor  # type: ignore[assignment]
             footprint.kept += storage.nbytes()
+        elif unit := unit_of.get(id(counted[storage._cdata])):
+            saved.append(unit)
         return tensor
 
-    def gather(module: nn.Module, inputs: Any) -> None:
-        own = sum(weight.numel() for weight in module.parameters(recurse=False))
-        footprint.gathered += own * (1 + torch.is_grad_enabled())
+    def gather(weights: list[Any], *_: Any) -> None:
+        used.extend(unit_of[id(weight)] for weight in weights)
 
     def enter_layer(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         footprint.layers.append(-footprint.kept)
@@ -115,17 +130,37 @@ def _run(workload: Workload, network: Network, footprint: Footprint, device: str
     def leave_layer(*_: Any) -> None:
         footprint.layers[-1] += footprint.kept
 
+    for module, weights in gather_units(network).items():
+        unit = [weight for weight in weights if id(weight) not in unit_of]
+        unit_of |= {id(weight): unit for weight in unit}
+        module.register_forward_pre_hook(partial(gather, weights))
     for module in network.modules():
-        module.register_forward_pre_hook(gather)
         if isinstance(module, GradientCheckpointingLayer):
             module.register_forward_pre_hook(enter_layer)
             module.register_forward_hook(leave_layer)
     arithmetic = Arithmetic(method, network)
     saving = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
-    with torch.enable_grad(), saving, blank_answers(), keeping_as_on(device) as scores:
+    with (
+        torch.enable_grad(),
+        saving,
+        blank_answers(),
+        keeping_as_on(device, dtype) as scores,
+        _Counting() as operators,
+    ):
         method.loss(network, batch)
+    turns = [next(turn) for _, turn in itertools.groupby([*used, *reversed(saved)], key=id)]
+    footprint.gathers = [sum(weight.numel() for weight in unit) for unit in turns]
+    footprint.calls = operators.count
     footprint.scores, footprint.scored = sum(scores), arithmetic.head_rows
     footprint.operations = arithmetic.collect([batch])
+
+
+class _Counting(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        self.count += 1
+        return operator(*arguments, **(options or {}))
 
 
 def _guess(workload: Workload, known: Footprint, element_bytes: int) -> Footprint:
@@ -138,7 +173,8 @@ def _guess(workload: Workload, known: Footprint, element_bytes: int) -> Footprin
         known.packs,
         scored=tokens,
         operations=tokens * (4 * weights.total + 2 * weights.trained),
-        gathered=2 * weights.total,
+        gathers=[weights.total // len(layers)] * 2 * len(layers),
+        calls=_USUAL_CALLS * len(layers),
         scores=tokens * workload.longest * config.num_attention_heads * len(layers),
         kept=sum(layers),
         layers=layers,

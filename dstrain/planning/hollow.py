@@ -11,6 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dstrain.models import biased_attention
+from dstrain.models.packing import Packing
+
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
     return left.new_zeros(*left.shape[:-1], right.shape[-1])  # zeros, since untouched pages are not resident
@@ -48,7 +51,7 @@ def _kernels(device: str, kernels: Mapping[str, Callable[..., Any]]) -> Iterator
 
 
 @contextmanager
-def keeping_as_on(device: str) -> Iterator[list[int]]:
+def keeping_as_on(device: str, dtype: torch.dtype = torch.bfloat16) -> Iterator[list[int]]:
     """Attention and dropout keep what they would on a `cpu` or on `cuda`. Yields each attention's scores."""
     unfused, scores = F.scaled_dot_product_attention, []
 
@@ -68,15 +71,18 @@ def keeping_as_on(device: str) -> Iterator[list[int]]:
         additive = attn_mask if attn_mask is None else attn_mask.to(query.dtype)
         return _FusedAttention.apply(query, key, value, additive)
 
+    def in_rows(packing: Packing) -> bool:
+        return device != "cpu" or packing.longest < biased_attention.LONG_EXAMPLE
+
     def drop(states: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         return _FusedDropout.apply(states) if training and p else states
 
     with (
         mock.patch.object(F, "scaled_dot_product_attention", attend),
-        mock.patch.object(F, "dropout", F.dropout if device == "cpu" else drop),
+        mock.patch.object(F, "dropout", F.dropout if device == "cpu" and dtype != torch.float32 else drop),
         mock.patch("dstrain.models.dropout._DEVICE", None),
         mock.patch("dstrain.models.attention.LONG_EXAMPLE", math.inf),
-        mock.patch("dstrain.models.biased_attention.LONG_EXAMPLE", math.inf),
+        mock.patch.object(biased_attention, "_prefers_rows", in_rows),
     ):
         yield scores
 

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import psutil
@@ -10,7 +11,7 @@ import torch
 
 from dstrain.cluster.site import Site
 from dstrain.config.schema import Config
-from dstrain.engine.ds_config import ds_config_for
+from dstrain.engine.ds_config import Buffers, DeepSpeedConfig, ds_config_for
 from dstrain.planning.footprint import Footprint, trace
 from dstrain.planning.workload import Workload
 from dstrain.storage.tensors import DTYPES
@@ -73,11 +74,32 @@ class Job:
     def element_bytes(self) -> int:
         return DTYPES[self.precision].itemsize
 
+    @cached_property
+    def _ds_config(self) -> DeepSpeedConfig:
+        config, width = self.config, self.workload.course.method.architecture.config.hidden_size
+        return ds_config_for(config.deepspeed, config.train, self.precision, width)
+
     @property
     def zero(self) -> dict[str, Any]:
         """DeepSpeed's `zero_optimization` section, as the run would have it."""
-        config, width = self.config, self.workload.course.method.architecture.config.hidden_size
-        return ds_config_for(config.deepspeed, config.train, self.precision, width)["zero_optimization"]
+        return self._ds_config["zero_optimization"]
+
+    @property
+    def buffers(self) -> Buffers:
+        return Buffers.of(self._ds_config, self.cluster.ranks)
+
+    @property
+    def reduced_bytes(self) -> int:
+        """Of a gradient's element, as it is summed over the ranks."""
+        return DTYPES[self.buffers.reduced_in].itemsize
+
+    @property
+    def gathers(self) -> list[int]:
+        """The elements of each of a micro-batch's gathers."""
+        if self.is_resident or (self.cluster.ranks == 1 and not self.offloads("param")):
+            return []
+        persistent = self.buffers.persistent
+        return [size for size in self.footprint.gathers if size > persistent]
 
     def offloads(self, what: str) -> bool:
         """`what` is `param` or `optimizer`. A CPU has nowhere to offload to."""
@@ -86,7 +108,7 @@ class Job:
 
     @property
     def is_resident(self) -> bool:
-        return self.zero["stage3_param_persistence_threshold"] >= self.footprint.weights.largest
+        return self.buffers.persistent >= self.footprint.weights.largest
 
     @property
     def tokens(self) -> int:

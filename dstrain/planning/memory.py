@@ -1,5 +1,6 @@
 """A rank's memory at its peak, by part."""
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -11,8 +12,11 @@ RUNTIME_BYTES = {"cuda": int(1.5 * GIB), "cpu": int(0.7 * GIB)}
 """On a GPU the CUDA context and the buffers of NCCL and cuBLAS; on a CPU, Python and its libraries."""
 
 _HOST_BYTES_OF_GPU_RANK = 3 * GIB
-_SLACK = {"cuda": 0.1, "cpu": 0.1}
-"""What the allocator loses between the tensors that come and go, as a share of them."""
+_SLACK = {"cuda": 0.1, "cpu": 0.5}
+"""What the allocator loses between the tensors that come and go, as a share of them. A CPU rank never trims
+its heap, and a large tensor seldom fits a gap in it."""
+_BYTES_A_TOKEN = 1600
+"""Of a tokenizer, for each entry of its vocabulary."""
 _SCORED_MARGIN = 1.5
 """Another micro-batch may score so many times the tokens of the one that was traced."""
 _FP32 = 4
@@ -47,6 +51,8 @@ def estimate_memory(job: Job) -> Memory:
         "allocator": _SLACK[cluster.device] * sum(passing.values()),
         "runtime": RUNTIME_BYTES[cluster.device],
     }
+    if cluster.device == "cpu":
+        parts["runtime"] += _BYTES_A_TOKEN * len(job.workload.course.method.architecture.tokenizer.stock)
     own = sum(parts.values()) if cluster.device == "cpu" else _HOST_BYTES_OF_GPU_RANK + offloaded
     saving = checkpoint_bytes(job) / cluster.ranks  # a save copies the shards, so that training can go on
     exporting = weights.largest * (_FP32 + job.element_bytes)
@@ -70,7 +76,10 @@ def _lasting(job: Job) -> tuple[dict[str, float], float]:
         own_weights, offloaded = 0, own_weights
     if job.offloads("optimizer"):
         gradients, optimiser, offloaded = 0, 0, offloaded + 2 * gradients + optimiser
-    return {"weights": own_weights, "gradients": gradients + _bucket(job), "optimiser": optimiser}, offloaded
+    parts = {"weights": own_weights, "gradients": gradients, "optimiser": optimiser}
+    if (group := job.buffers.group_size) and job.gathers:
+        parts["hierarchical shards"] = job.element_bytes * weights.total / group
+    return parts, offloaded
 
 
 def _passing(job: Job) -> dict[str, float]:
@@ -82,31 +91,43 @@ def _passing(job: Job) -> dict[str, float]:
 
     always = largest + ahead if job.is_resident else 0
     waiting = size * weights.head * (weights.head_is_tied and weights.head_is_trained)
-    in_layers = activations + layer / 2 + max(always, ahead) + waiting + 2 * _bucket(job)
+    whole = always or (3 * size * weights.layer if job.gathers else 0)  # one is held twice as it arrives
+    in_layers = activations + layer / 2 + whole + waiting + _buckets(job)
 
     table = size * weights.largest_trained
     is_sparse = bool(waiting) and job.cluster.device == "cpu"
     copied_by_gloo = job.cluster.device == "cpu" and job.cluster.ranks > 1
-    at_embedding = max(always, largest) + waiting + table * (not is_sparse) + table * copied_by_gloo
+    sent = job.reduced_bytes * weights.largest_trained * (job.cluster.ranks > 1)
+    copies = sent * (copied_by_gloo + (job.reduced_bytes != size) + 1 / job.cluster.ranks)
+    at_embedding = always + max(waiting + table * (not is_sparse), table + copies)
 
-    in_update = always + _FP32 * min(weights.trained / job.cluster.ranks, 2 * job.zero["sub_group_size"])
-    later = max(in_layers, at_embedding, in_update)
+    later = max(in_layers, at_embedding)
     return at_loss | {"backward pass": max(0, later - sum(at_loss.values()))}
 
 
-def _bucket(job: Job) -> float:
-    return job.element_bytes * min(job.zero["reduce_bucket_size"], job.footprint.weights.trained)
+def _buckets(job: Job) -> float:
+    """Gradients that wait for their reduction, and those in it."""
+    bucket = min(job.buffers.reduce_bucket, job.footprint.weights.trained) * (job.cluster.ranks > 1)
+    return (job.element_bytes + job.reduced_bytes) * bucket
 
 
 def _gathered(job: Job) -> tuple[float, float]:
     """The largest weight, and the others that are whole beside it."""
-    weights, size = job.footprint.weights, job.element_bytes
+    weights, size, buffers = job.footprint.weights, job.element_bytes, job.buffers
     if job.cluster.ranks == 1 and not job.offloads("param"):
         return 0, 0  # a lone rank's shards are the weights
     others = weights.total - weights.largest
     if not job.is_resident:
-        others = min(others, job.zero["stage3_max_live_parameters"])
+        others = min(others, _fetched_during_the_loss(job) + min(buffers.reuse_distance, buffers.max_live))
     return size * weights.largest, size * others
+
+
+def _fetched_during_the_loss(job: Job) -> int:
+    """The units that follow the head: one, and as many more as the prefetch bucket holds."""
+    room, head = min(job.buffers.prefetch, job.buffers.max_live), job.footprint.weights.head
+    following = list(itertools.takewhile(lambda size: size < head, reversed(job.gathers)))[::-1]
+    totals = list(itertools.accumulate(following)) or [job.footprint.weights.layer]
+    return max(total for total in totals if total <= room or total == totals[0]) if room else 0
 
 
 def _activations(job: Job) -> tuple[float, float]:
@@ -146,4 +167,5 @@ def _sizes(job: Job) -> Sizes:
         tokens=job.tokens,
         activations=int(footprint.kept * _scale(job)),
         eager_activations=int(unfused * _scale(job)),
+        held_activations=int(_activations(job)[0]),
     )

@@ -63,6 +63,8 @@ def _costs(plan: Plan) -> Iterator[str]:
         "A checkpoint": gib(plan.checkpoint_bytes),
         "Communication": f"{gib(plan.communicated_bytes_per_step)} into each rank, each step",
         "A step": step,
+        "The host's work": f"{plan.host_seconds_per_step:.2g} s a step, "
+        f"with {plan.gathers_per_micro_batch} gathers a micro-batch",
         "The run": f"{plan.hours:,.1f} hours for {plan.steps:,} steps"
         if plan.steps
         else "depends on the data",

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dstrain.planning.duration import Rates, communicated_bytes, step_seconds, useful_operations
+from dstrain.planning.duration import Rates, communicated_bytes, host_seconds, step_seconds, useful_operations
 from dstrain.planning.job import Job
 from dstrain.planning.memory import checkpoint_bytes, estimate_memory, fits
 from dstrain.planning.remedies import Remedy, remedies
@@ -48,6 +48,9 @@ class Plan:
     hours: float | None
     assumptions: list[str]
     rehearsal: Rehearsal | None = None
+    host_seconds_per_step: float = 0.0
+    """What Python takes to issue a step. On GPUs it goes on beside the arithmetic."""
+    gathers_per_micro_batch: int = 0
 
 
 def plan_of(job: Job, model: str, rates: Rates) -> Plan:
@@ -82,6 +85,8 @@ def plan_of(job: Job, model: str, rates: Rates) -> Plan:
         steps=workload.steps,
         hours=workload.steps and workload.steps * sum(seconds.values()) / 3600,
         assumptions=[_of_data(job), _of_time(job, rates, seconds), *_of_guess(job)],
+        host_seconds_per_step=host_seconds(job),
+        gathers_per_micro_batch=len(job.gathers),
     )
 
 

@@ -40,6 +40,9 @@ FORMAT_VERSION = 1
 class Benchmark(Trial):
     """The fastest trial, and how it was made."""
 
+    waits_per_step: int
+    """Of the host for a GPU. This and `host_seconds_per_step` are from one more step, which is profiled."""
+    host_seconds_per_step: float
     mfu: float
     matmul_flops_per_s: float
     """Over all ranks."""
@@ -59,7 +62,13 @@ class Benchmark(Trial):
 
 
 def run_benchmark(
-    config: Config, lengths: Lengths | None, ranks: Ranks, sizes: list[int], warmup: int, steps: int
+    config: Config,
+    lengths: Lengths | None,
+    ranks: Ranks,
+    sizes: list[int],
+    warmup: int,
+    steps: int,
+    trace: str | None = None,
 ) -> Benchmark:
     precision = choose_precision(config.train.precision, ranks.device)
     config = load_config(config, [f"train.precision={precision}"])
@@ -70,12 +79,20 @@ def run_benchmark(
         steps += -steps % course.method.period
         ranks.connect(config.train.timeout_minutes)
         with _without_chatter():
-            trials = _sweep(course, lengths is not None, ranks, sizes, warmup, steps)
+            trials, watched = _sweep(course, lengths is not None, ranks, sizes, warmup, steps)
+            best = ranks.from_main(lambda: max(trials, key=lambda trial: trial.tokens_per_s))
+            with keeping_freed_memory(ranks.device.type):
+                host = watched.profile(
+                    best.micro_batch_tokens, Path(trace) if trace and ranks.is_main else None
+                )
+            watched.close()
+            del watched  # the matrices below need room
         ranks.barrier()  # ranks that share cores must share them here too
         [rate] = ranks.sum([matmul_rate(ranks.device, DTYPES[precision])])
-    best = ranks.from_main(lambda: max(trials, key=lambda trial: trial.tokens_per_s))
     return Benchmark(
         **vars(best),
+        waits_per_step=host.waits,
+        host_seconds_per_step=host.seconds,
         mfu=best.flops_per_s / rate,
         matmul_flops_per_s=rate,
         sweep=trials,
@@ -94,7 +111,7 @@ def run_benchmark(
 
 def _sweep(
     course: Course, made_up: bool, ranks: Ranks, sizes: list[int], warmup: int, steps: int
-) -> list[Trial]:
+) -> tuple[list[Trial], Trials]:
     """From the smallest size up, for as long as memory lasts."""
     cluster, model = _cluster(ranks), course.config.model
     # A CPU's kernel kills without a word, and a rank that has run out cannot rejoin the others.
@@ -110,18 +127,16 @@ def _sweep(
     )
     trials: list[Trial] = []
     try:
-        loop = dry_loop(course, blueprint, ranks, warmup + steps)
-        watched = Trials(loop)
+        watched = Trials(dry_loop(course, blueprint, ranks, warmup + steps))
         with keeping_freed_memory(ranks.device.type):
             for size in sizes:
                 trials.append(watched.run(size, warmup, steps))
                 log.info(f"train.micro_batch_tokens={size}: {trials[-1].tokens_per_s:,.0f} tokens/s")
-        loop.learner.engine.close()
     except torch.OutOfMemoryError:
         if ranks.size > 1 or not trials:
             advice = _advice(course, cluster, sizes[len(trials)])
             raise DstrainError(f"Rank {ranks.rank} ran out of memory. {advice}") from None
-    return trials
+    return trials, watched
 
 
 def _cluster(ranks: Ranks) -> Cluster:

@@ -1,9 +1,16 @@
 """Time the training loop's own steps."""
 
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
 
 from dstrain.cluster.memory import peak_bytes
+from dstrain.data.batches import MicroBatch
+from dstrain.engine.collectives import traffic
 from dstrain.planning.arithmetic import Arithmetic
+from dstrain.timing.profile import HostWork, profile_step
 from dstrain.timing.stopwatch import Stopwatch
 from dstrain.training.loop import Loop
 
@@ -23,6 +30,9 @@ class Trial:
     seconds_per_step: float
     seconds: dict[str, float]
     """Of a step, by phase."""
+    gathers_per_step: float
+    gathered_bytes_per_step: float
+    """The size of the weights that a rank makes whole, each time that it does."""
 
 
 class Trials:
@@ -32,6 +42,8 @@ class Trials:
         self._loop, learner = loop, loop.learner
         self._stopwatch = Stopwatch(learner.ranks.device)
         self._arithmetic = Arithmetic(learner.method, learner.network)
+        if learner.train.compile:  # the hooks would be compiled into the layers
+            self._arithmetic.stop_watching()
         for name, phase in (("run", "forward"), ("backward", "backward"), ("step", "optimiser")):
             setattr(learner.engine, name, self._stopwatch.watching(phase, getattr(learner.engine, name)))
         if (method := learner.method).period > 1:
@@ -40,13 +52,12 @@ class Trials:
 
     def run(self, micro_batch_tokens: int, warm_up: int, steps: int) -> Trial:
         """Every trial takes the same steps, and so the same examples."""
-        train = self._loop.learner.train.model_copy(update={"micro_batch_tokens": micro_batch_tokens})
-        self._loop.learner = replace(self._loop.learner, train=train)
+        self._resize(micro_batch_tokens)
         ranks = self._loop.learner.ranks
         timed = [self._step(step) for step in range(1, warm_up + steps + 1)][warm_up:]
         seconds = {phase: sum(step.seconds.get(phase, 0) for step in timed) for phase in timed[0].seconds}
         counts = [sum(column) for column in zip(*(step.counts for step in timed), strict=True)]
-        tokens, positions, operations, rounds = ranks.sum(counts)
+        tokens, positions, operations, rounds, gathers, gathered = ranks.sum(counts)
         elapsed = sum(seconds.values())
         return Trial(
             micro_batch_tokens=micro_batch_tokens,
@@ -58,23 +69,52 @@ class Trials:
             micro_batches_per_step=rounds / ranks.size / steps,
             seconds_per_step=elapsed / steps,
             seconds={phase: spent / steps for phase, spent in seconds.items()},
+            gathers_per_step=gathers / ranks.size / steps,
+            gathered_bytes_per_step=gathered / ranks.size / steps,
         )
+
+    def profile(self, micro_batch_tokens: int, trace: Path | None) -> HostWork:
+        """A step of its own, since the profiler would slow a timed one."""
+        self._resize(micro_batch_tokens)
+        return profile_step(partial(self._loop.take_step, 1), self._loop.learner.ranks.device, trace)
+
+    def close(self) -> None:
+        self._loop.learner.engine.close()
+
+    def _resize(self, micro_batch_tokens: int) -> None:
+        train = self._loop.learner.train.model_copy(update={"micro_batch_tokens": micro_batch_tokens})
+        self._loop.learner = replace(self._loop.learner, train=train)
 
     def _step(self, step: int) -> "_Step":
         loop = self._loop
         examples = [loop.course.train[index] for index in loop.course.order.examples(step)]
         batches = loop.learner.micro_batches(examples, step)
         loop.learner.ranks.sum([0])  # so that the ranks start together
+        before = replace(traffic)
         self._stopwatch.begin("data")
         loop.take_step(step)
         seconds = self._stopwatch.collect()
+        moved = traffic.gathers - before.gathers, traffic.gathered_bytes - before.gathered_bytes
+        operations = self._operations(batches)
         real = [example for batch in batches if not batch.filler for example in batch.examples]
         tokens, positions = sum(map(len, real)), sum(self._arithmetic.positions(b.examples) for b in batches)
-        return _Step(seconds, (tokens, positions, self._arithmetic.collect(batches), len(batches)))
+        return _Step(seconds, (tokens, positions, operations, len(batches), *moved))
+
+    def _operations(self, batches: list[MicroBatch]) -> float:
+        learner = self._loop.learner
+        if not learner.train.compile:
+            return self._arithmetic.collect(batches)
+        arithmetic = Arithmetic(learner.method, learner.network)
+        with torch.compiler.set_stance("force_eager"):  # forward passes of its own, which are not timed
+            for batch in batches:
+                learner.engine.run(partial(learner.method.loss, learner.network, batch))
+        arithmetic.stop_watching()
+        self._stopwatch.collect()
+        return arithmetic.collect(batches)
 
 
 @dataclass(frozen=True)
 class _Step:
     seconds: dict[str, float]
     counts: tuple[float, ...]
-    """This rank's tokens, positions, operations and micro-batches."""
+    """This rank's tokens, positions, operations, micro-batches, gathers and gathered bytes."""

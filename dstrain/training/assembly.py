@@ -10,6 +10,7 @@ from dstrain.engine.zero import start_engine
 from dstrain.errors import UserError
 from dstrain.methods.base import Stage
 from dstrain.models.building import Blueprint
+from dstrain.models.compiling import compile_layers
 from dstrain.models.dropout import replace_dropout
 from dstrain.models.network import Network
 from dstrain.models.reference import add_reference
@@ -41,7 +42,8 @@ def assemble(
     dtype = torch.bfloat16 if ds_config["bf16"]["enabled"] else torch.float32
     twin = Twin(network, network.weightless_copy(), ranks, dtype) if course.method.needs_twin else None
     if config.train.gradient_checkpointing:
-        network.model.activation_checkpointing_enable()
+        # Comparing each recomputed tensor with its first form is a tenth of the host's time.
+        network.model.activation_checkpointing_enable({"use_reentrant": False, "determinism_check": "none"})
     if ranks.device.type == "cpu":
         network.use_sparse_embedding_gradient()
         replace_dropout(network)
@@ -51,6 +53,8 @@ def assemble(
         frozen, frozen_weights = add_reference(network, starting_weights)
         parameters, weights = parameters | frozen, Overlay(weights, frozen_weights)
 
+    if config.train.compile:
+        compile_layers(network, ranks.device)
     engine = start_engine(network, parameters, weights, ds_config, config.train, ranks)
     learner = Learner(course.method, network.train(), engine, config.train, ranks)
     if twin:

@@ -31,7 +31,7 @@ class Learner:
         self._set_training(True)
         terms = self.method.terms_at(examples, self.train.seed, step)
         shares = []
-        for index, batch in enumerate(self.micro_batches(examples, step)):
+        for index, batch in enumerate(self._prepared_batches(examples, step)):
             self._seed_dropout(step, index)
             losses = self._losses(batch, terms)
             self.engine.backward(losses["loss"])
@@ -43,7 +43,7 @@ class Learner:
         """The losses over all ranks without dropout. The noise is that of step 0, the same every time."""
         self._set_training(False)
         terms = self.method.terms_at(examples, self.train.seed, step=0)
-        share = _total([self._losses(batch, terms) for batch in self.micro_batches(examples, step=0)])
+        share = _total([self._losses(batch, terms) for batch in self._prepared_batches(examples, step=0)])
         return dict(zip(share, self.ranks.sum(list(share.values())), strict=True))
 
     @torch.no_grad()
@@ -65,6 +65,11 @@ class Learner:
             ranks=self.ranks.size,
             budget=self.train.micro_batch_tokens,
         )
+
+    def _prepared_batches(self, examples: Sequence[Tokens], step: int) -> list[MicroBatch]:
+        batches = self.micro_batches(examples, step)
+        self.method.prepare_batches(batches, self.ranks.device)
+        return batches
 
     def _losses(self, batch: MicroBatch, terms: dict[str, Term]) -> dict[str, Tensor]:
         sums = self.engine.run(partial(self.method.loss, self.network, batch))

@@ -17,9 +17,11 @@ _FREE_TO_CHANGE = (
     "validation",
     "logging",
     "method.decoding",
+    "train.compile",
     "train.gradient_checkpointing",
     "train.max_skipped_steps",
     "train.micro_batch_tokens",
+    "train.reduce_in_fp32",
     "train.stop_after",
     "train.timeout_minutes",
 )

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from dstrain.engine.linear import release_weights_after_use
+from dstrain.engine.linear import use_faster_matmuls
 from dstrain.kernels import matmul
 
 
@@ -15,7 +15,7 @@ def test_outputs_and_gradients_equal_pytorchs_own(monkeypatch, onednn, bias, fro
     torch.manual_seed(0)
     stock = nn.Linear(130, 141, bias).requires_grad_(not frozen)
     ours = copy.deepcopy(stock)
-    release_weights_after_use(ours)
+    use_faster_matmuls(ours, torch.float32)
     states, upstream = torch.randn(3, 50, 130, requires_grad=True), torch.randn(3, 50, 141)
 
     def results(layer):

@@ -35,9 +35,10 @@ def assert_compiles(kernel, types, capability, num_warps=4, **constants):
 
 @pytest.mark.parametrize("seed_type", ["i32", "i64"])
 def test_masking(capability, seed_type):
-    pointers = ["*i64", "*u1", *["*i64"] * 5, "*fp32", "*i64", "*fp32"]
+    pointers = ["*i64", "*u1", *["*i64"] * 5, "*fp32", "*i64", "*fp32", "*i64", "*i64"]
     types = [*pointers, "i32", "i32", seed_type, "i32"]
-    assert_compiles(masking_triton.mask_kernel, types, capability, BLOCK=masking_triton.BLOCK)
+    options = {"num_warps": masking_triton.WARPS, "BLOCK": masking_triton.BLOCK}
+    assert_compiles(masking_triton.mask_kernel, types, capability, **options)
 
 
 @pytest.mark.parametrize("softcap", [None, 30.0])

@@ -49,7 +49,7 @@ def test_random_words_are_philox(seed, step, example, position, stream):
 @on_every_path
 def test_masks_follow_the_float64_reference(path, device):
     ids, noise = random_noise([40, 1, 23])
-    noised, weights = run(path, device, ids, noise, 4, 9, 12)
+    noised, weights, *_ = run(path, device, ids, noise, 4, 9, 12)
     for token, span in enumerate(noise.span.tolist()):
         draw = (
             philox(9, 12, int(noise.example[span]), int(noise.position[token]), int(noise.stream[span]))[0]
@@ -66,16 +66,24 @@ def test_masks_follow_the_float64_reference(path, device):
 )
 def test_kernel_and_twin_agree_bit_for_bit(device, lengths, seed, step):
     ids, noise = random_noise(lengths)
-    expected = masking.twin(ids, noise, 250_001, seed, step)
+    expected = masking.select(*masking.twin(ids, noise, 250_001, seed, step))
     torch.testing.assert_close(
         run("launch", device, ids, noise, 250_001, seed, step), list(expected), rtol=0, atol=0
     )
 
 
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=4), st.integers(0, 99))
+def test_the_scored_positions_are_those_with_a_weight(lengths, seed):
+    masked = masking.mask_and_select(*random_noise(lengths, seed), 4, seed, 1)
+    positions = masked.weights.nonzero().flatten().tolist()
+    assert masked.scored_count == len(positions)
+    assert masked.scored.tolist() == positions + [0] * (sum(lengths) - len(positions))
+
+
 @on_every_path
 def test_the_lowest_rate_masks_nothing_and_the_highest_all(path, device):
     ids, noise = random_noise([50, 50])
-    _, weights = run(path, device, ids, noise._replace(threshold=torch.tensor([0, RANGE])), 4, 0, 1)
+    _, weights, *_ = run(path, device, ids, noise._replace(threshold=torch.tensor([0, RANGE])), 4, 0, 1)
     assert torch.equal(weights > 0, noise.maskable & (noise.span == 1))
 
 

@@ -3,33 +3,18 @@ import torch
 
 from dstrain.models import mixing
 from dstrain.models.packing import Packing
+from tests.pretended.kernels import flash_attention
 
 CPU = torch.device("cpu")
 
 
-def flash_by_hand(
-    query, key, value, query_bounds, key_bounds, longest_query, longest_key, *, scale, window_size
-):
-    """What FlashAttention documents: a window is measured with the last query at the last key."""
-    assert (query_bounds.diff().max(), key_bounds.diff().max()) == (longest_query, longest_key)
-    queries = query.split(query_bounds.diff().tolist())
-    keys, values = (states.split(key_bounds.diff().tolist()) for states in (key, value))
-    outputs = []
-    for q, k, v in zip(queries, keys, values, strict=True):
-        scores = scale * torch.einsum("qhd,khd->hqk", q.float(), k.float())
-        behind = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
-        if window_size != (-1, -1):
-            scores = scores.masked_fill((behind > window_size[0]) | (-behind > window_size[1]), -torch.inf)
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(2), v.float()).to(query.dtype))
-    return torch.cat(outputs)
-
-
 def test_the_variable_length_call_means_what_the_padded_path_does(monkeypatch):
-    monkeypatch.setattr(mixing.varlen, "varlen_attn", flash_by_hand)
+    def doubled(*arguments, **options):
+        return [2 * flash_attention(*arguments, **options)[0]]
+
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_attention)
     mixing.self_check(CPU)
-    monkeypatch.setattr(
-        mixing.varlen, "varlen_attn", lambda *arguments, **options: 2 * flash_by_hand(*arguments, **options)
-    )
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", doubled)
     with pytest.raises(AssertionError):
         mixing.self_check(CPU)
 

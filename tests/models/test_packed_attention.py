@@ -4,11 +4,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from dstrain.models import attention
+from dstrain.kernels.sdpa import sdpa
+from dstrain.models import attention, flash
+from dstrain.models.masked import EncoderPass
 from dstrain.models.packing import Packing
 from tests import tiny
 from tests.loading import untrained
+from tests.pretended.kernels import flash_attention
 
 CPU = torch.device("cpu")
 LENGTHS = [5, 64, 1, 17, 9]  # the longest fills XLM-R's positions, and outgrows ModernBERT's window
@@ -38,32 +42,45 @@ def test_editing_one_example_leaves_the_others_alone(make_config, masked_model, 
     assert not torch.allclose(before[edited], after[edited])
 
 
-def documented_varlen_attn(
-    query, key, value, bounds, key_bounds, longest, longest_key, *, scale, window_size, **_
-):
-    """What PyTorch documents of its CUDA kernel: a window reaches so far left and right, -1 without end."""
-    assert bounds.dtype == torch.int32
-    assert longest == longest_key == bounds.diff().max()
-    outputs = []
-    for spans in zip(*(states.split(bounds.diff().tolist()) for states in (query, key, value)), strict=True):
-        ahead = torch.arange(len(spans[0])) - torch.arange(len(spans[0]))[:, None]
-        left, right = (longest if reach < 0 else reach for reach in window_size)
-        by_head = (span.transpose(0, 1) for span in spans)
-        allowed = (ahead >= -left) & (ahead <= right)
-        outputs.append(
-            F.scaled_dot_product_attention(*by_head, allowed, scale=scale, enable_gqa=True).transpose(0, 1)
-        )
-    return torch.cat(outputs)
-
-
-def test_the_variable_length_call_asks_for_what_the_block_mask_gives(monkeypatch):
-    monkeypatch.setattr(attention.varlen, "varlen_attn", documented_varlen_attn)
+def test_the_flash_call_asks_for_what_the_block_mask_gives(monkeypatch):
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_attention)
     attention.self_check(CPU)
-    monkeypatch.setattr(
-        attention.varlen, "varlen_attn", lambda query, key, value, *_, **__: query + key + value
-    )
-    with pytest.raises(AssertionError):
-        attention.self_check(CPU)
+    flash.dropout_self_check(CPU)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", lambda q, k, v, *_, **__: [q + k + v])
+    for check in (attention.self_check, flash.dropout_self_check):
+        with pytest.raises(AssertionError):
+            check(CPU)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_the_flash_call_fits_pytorchs_own_operator_and_its_derivative(dropout):
+    meta = torch.device("meta")
+    query, key = (torch.empty(96, heads, 256, device=meta, dtype=torch.bfloat16) for heads in (4, 2))
+    states, packing = [query.requires_grad_(), key.requires_grad_()], Packing(LENGTHS, meta)
+    output = flash.flash_attention(query, key, key, packing, packing, scale=None, window=3, dropout=dropout)
+    assert output.shape == query.shape
+    assert [grad.shape for grad in torch.autograd.grad(output.sum(), states)] == [query.shape, key.shape]
+
+
+def test_sdpa_never_offers_cudnn_and_leaves_the_other_choices_alone(monkeypatch):
+    backends = torch.backends.cuda
+    chosen = lambda *_: (backends.cudnn_sdp_enabled(), backends.flash_sdp_enabled())  # noqa: E731
+    monkeypatch.setattr(F, "scaled_dot_product_attention", chosen)
+    assert (sdpa(), chosen()) == ((False, True), (True, True))
+    with sdpa_kernel(SDPBackend.MATH):
+        assert sdpa() == (False, False)
+
+
+@pytest.mark.parametrize("model_type", tiny.MASKED_TYPES)
+def test_passes_together_give_what_each_does_alone(make_config, masked_model, model_type):
+    _, network = untrained(make_config("unused", f"model.name={masked_model(model_type)}"))
+    ids, packing, short = random_ids(), Packing(LENGTHS, CPU), Packing([4, 3], CPU)
+    wanted, network = torch.tensor([0, 7, 95]), network.requires_grad_()
+    passes = EncoderPass(ids[:7], short, learns=False), EncoderPass(ids, packing, wanted=wanted)
+    aside, chosen = network.encode_together(*passes)
+    torch.testing.assert_close(aside, network.encode(ids[:7], short))
+    torch.testing.assert_close(chosen, network.encode(ids, packing)[wanted])
+    assert (aside.requires_grad, chosen.requires_grad) == (False, True)
 
 
 @pytest.mark.gpu
@@ -71,3 +88,4 @@ def test_the_variable_length_kernel_passes_its_self_check():
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("flash attention needs an Ampere card or later")
     attention.self_check(torch.device("cuda", 0))
+    flash.dropout_self_check(torch.device("cuda", 0))

@@ -6,6 +6,7 @@ import runpy
 import subprocess
 import sys
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -13,9 +14,11 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from dstrain.cli.bench import _lines
 from dstrain.config.loading import load_config
 from dstrain.data.batches import MicroBatch
 from dstrain.errors import DstrainError
+from dstrain.jobs.bench import bench as bench_job
 from dstrain.planning.arithmetic import Arithmetic
 from dstrain.planning.stand_ins import Lengths
 from dstrain.timing import benchmark, hardware
@@ -70,6 +73,13 @@ def test_every_method_is_benched_from_its_sizes_alone(
     assert not (tmp_path / "run").exists()
 
 
+def test_compiled_layers_count_the_same_operations(bench, make_config, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    eager, compiled = (bench(make_config("unused", f"train.compile={on}")) for on in ("false", "true"))
+    operations = [result["flops_per_s"] * result["seconds_per_step"] for result in (eager, compiled)]
+    assert operations[1] == pytest.approx(operations[0])
+
+
 def test_the_plain_path_shows_its_padding(bench, make_config, lm):
     assert (
         0.05
@@ -111,13 +121,42 @@ def test_a_sweep_on_two_ranks_names_the_best(make_config, tmp_path):
     config = make_config(tmp_path / "run")
     (tmp_path / "config.json").write_text(load_config(config).model_dump_json())
     shown = dstrain(
-        "bench", tmp_path / "config.json", "--ranks", 2, "--sweep", "30,400", "--steps", 2, "--json"
+        "bench",
+        tmp_path / "config.json",
+        "--ranks",
+        2,
+        "--sweep",
+        "30,400",
+        "--steps",
+        2,
+        "--json",
+        "--trace",
+        tmp_path / "trace.json",
     )
     result, course = json.loads(shown.stdout), plan_course(config)
     tokens = sum(len(course.train[index]) for step in (3, 4) for index in course.order.examples(step))
     assert [trial["tokens_per_step"] for trial in result["sweep"]] == [tokens / 2] * 2
     assert result["tokens_per_s"] == max(trial["tokens_per_s"] for trial in result["sweep"])
+    few, one = result["sweep"]
+    assert few["gathers_per_step"] > one["gathers_per_step"] > 0
+    assert few["gathered_bytes_per_step"] > one["gathered_bytes_per_step"] > 0
+    assert result["waits_per_step"] == 0 and result["host_seconds_per_step"] > 0
+    traced = [event.get("name") for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]]
+    assert traced.count("dstrain step") == 1 and "aten::addmm" in traced
+    assert all(word in "\n".join(_lines(result)) for word in ("gathers", "waits", "host time"))
     assert result["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
+
+
+def test_a_trace_that_cannot_be_written_is_refused_first(make_config, tmp_path):
+    for place in (tmp_path, tmp_path / "absent/trace.json"):
+        with pytest.raises(DstrainError, match="Cannot write the trace"):
+            bench_job(make_config("unused"), trace=place)
+
+
+def test_a_micro_batch_of_the_xxl_recipe_gathers_each_layer_twice():
+    shown = subprocess.check_output([sys.executable, BENCHMARKS / "host_time.py", "--steps=1"], text=True)
+    result = json.loads(shown.splitlines()[-1])
+    assert 96 <= result["gathers"] <= 110 and result["gathered / weights"] <= 2.2
 
 
 def test_gpu_checks_kernel_script_needs_only_torch_and_triton():

@@ -42,6 +42,7 @@ def test_a_recipe_fits_the_cluster_that_it_names(name):
         assert plan["memory"]["second-order vectors"] == 12 * plan["trained_parameters"] // plan["ranks"]
     if name == XXL:
         assert round(plan["parameters"] / 1e9, 2) == 10.71
+        assert 96 <= plan["gathers_per_micro_batch"] <= 110
         assert plan["checkpoint_bytes"] == 12 * plan["trained_parameters"]
         assert plan["memory"]["optimiser"] == pytest.approx(plan["checkpoint_bytes"] / 64)
 
@@ -53,6 +54,30 @@ def test_each_remedy_for_a_job_that_is_too_large_fits():
     for remedy in (plan.remedies[0], plan.remedies[-1]):
         larger = site.model_copy(update={"nodes": remedy.nodes})
         assert dstrain.plan("diffusion-xlmr-xl", remedy.overrides, site=larger).fits
+
+
+def test_a_step_takes_at_least_the_hosts_time():
+    site = Site(nodes=8, gpus_per_node=8)
+    usual, boundless = (dstrain.plan(XXL, site=site, tflops=rate, bandwidth=rate) for rate in (None, 1e9))
+    assert 0 < usual.host_seconds_per_step < usual.seconds_per_step
+    assert boundless.seconds_per_step == pytest.approx(usual.host_seconds_per_step)
+    assert "for the host" in boundless.assumptions[1]
+
+
+def test_hierarchical_shards_and_fp32_sums_have_their_costs(tmp_path):
+    def plan(*overrides):
+        return dstrain.plan(XXL, overrides, site=Site(nodes=8, gpus_per_node=8), bandwidth=1)
+
+    zero = {"stage": 3, "stage3_max_reuse_distance": 0, "zero_hpz_partition_size": 8}
+    (file := tmp_path / "hpz.json").write_text(json.dumps({"zero_optimization": zero}))
+    usual, hierarchical, in_fp32 = plan(), plan(f"deepspeed={file}"), plan("train.reduce_in_fp32=true")
+    assert hierarchical.memory["hierarchical shards"] == pytest.approx(2 * usual.trained_parameters / 8)
+    assert hierarchical.seconds_per_step < 0.75 * usual.seconds_per_step
+    gradients = 2 * usual.trained_parameters * usual.micro_batches_per_step * 63 / 64
+    more = in_fp32.communicated_bytes_per_step - usual.communicated_bytes_per_step
+    assert more == pytest.approx(gradients)
+    with pytest.raises(dstrain.UserError, match="is 8, which does not divide the 12 ranks"):
+        dstrain.plan(XXL, [f"deepspeed={file}"], site=Site(nodes=3, gpus_per_node=4))
 
 
 def test_the_page_says_what_would_fit():

@@ -36,6 +36,7 @@ def test_a_micro_batch_never_waits_for_the_device(make_config):
     batch = MicroBatch(method.layout([Example(**row) for row in tiny.make_rows(8)]), list(range(8)), 0, 1)
     network.requires_grad_()
     method.loss(network, batch)  # the self-checks do wait, once
+    method.prepare_batches([batch], network.device)
     torch.cuda.set_sync_debug_mode("error")
     try:
         losses = method.loss(network, batch)

@@ -24,8 +24,9 @@ def outer_step_memory(
         return {"instruction": 4 * learned}
     # The candidates' embeddings, for a prefix that may be half of each example.
     offers = settings.extracts * settings.candidates * sizes.tokens // 2 * config.hidden_size * 4
+    graph = _GRAPH_PER_ACTIVATION * (sizes.eager_activations + offers)
     return {
         "instruction": 4 * 4 * learned,  # with its gradient and Adam's moments, whole on every rank
         "second-order vectors": (3 if settings.neumann_steps else 1) * 4 * sizes.trained // sizes.ranks,
-        "double-backward graph": _GRAPH_PER_ACTIVATION * (sizes.eager_activations + offers),
+        "double-backward graph": graph - sizes.held_activations,  # no inner step runs meanwhile
     }

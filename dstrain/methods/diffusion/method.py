@@ -13,13 +13,13 @@ from dstrain.data.tokens import Role, Tokens
 from dstrain.kernels import masking
 from dstrain.methods.base import Term
 from dstrain.methods.diffusion.layout import DiffusionLayout
-from dstrain.methods.diffusion.noise import draw_views
+from dstrain.methods.diffusion.noise import NoisedBatch, add_noise, draw_views
 from dstrain.methods.diffusion.prompts import JointPrompts, length_head_view
 from dstrain.methods.diffusion.settings import DiffusionSettings
 from dstrain.methods.masked.layout import Markers
 from dstrain.methods.masked.method import MaskedMethod
 from dstrain.models.length_head import LengthHead
-from dstrain.models.masked import MaskedNetwork
+from dstrain.models.masked import EncoderPass, MaskedNetwork
 from dstrain.models.packing import to_device
 
 
@@ -32,6 +32,11 @@ class Diffusion(MaskedMethod):
     def layout(self) -> DiffusionLayout:
         tokenizer = self.architecture.tokenizer
         return DiffusionLayout(tokenizer, Markers.of(tokenizer), self.settings.separator)
+
+    @cached_property
+    def _prepared(self) -> dict[int, tuple[MicroBatch, NoisedBatch]]:
+        """By the batch's identity, which holding the batch keeps from being reused."""
+        return {}
 
     @property
     def banned(self) -> list[int]:
@@ -60,11 +65,25 @@ class Diffusion(MaskedMethod):
             )
         return terms
 
+    def prepare_batches(self, batches: Sequence[MicroBatch], device: torch.device) -> None:
+        noised = add_noise(batches, self.settings, self.layout.markers.mask, device)
+        self._prepared = {id(batch): (batch, own) for batch, own in zip(batches, noised, strict=True)}
+
     def loss(self, network: MaskedNetwork, batch: MicroBatch) -> dict[str, Tensor]:
-        sums = {}
+        noised, sums = self._noised(batch, network.device), {}
+        denoising = EncoderPass(noised.ids, noised.packing, wanted=noised.scored)
         if self.settings.length_weight:
-            sums["length"] = self._length_loss(network, batch.examples)
-        sums["tokens"] = self._denoising_loss(network, batch)
+            states, logits = self._states_and_length_logits(network, denoising, batch.examples)
+            sums["length"] = self._length_loss(logits, batch.examples)
+        else:
+            [states] = network.encode_together(denoising)
+        sums["tokens"] = network.cross_entropy(
+            states,
+            noised.targets,
+            noised.weights,
+            self.settings.label_smoothing,
+            noised.smoothing_weights,
+        )
         return sums
 
     def read(self, network: MaskedNetwork, examples: Sequence[Tokens]) -> JointPrompts:
@@ -75,34 +94,25 @@ class Diffusion(MaskedMethod):
         noised, _ = masking.twin(views.ids, views.noise, self.layout.markers.mask, batch.seed, batch.step)
         return (noised != views.ids).numpy()
 
-    def _denoising_loss(self, network: MaskedNetwork, batch: MicroBatch) -> Tensor:
-        device = network.device
-        views = draw_views(batch, self.settings, device)
-        keys = (self.layout.markers.mask, batch.seed, batch.step)
-        # The twin tells the host where the masks fall, which the device could say only after a wait.
-        noised, weights = masking.twin(views.ids, views.noise, *keys)
-        scored = weights.nonzero().squeeze(1)
-        if not len(scored):
-            scored = scored.new_zeros(1)  # the head must run on every rank; this position weighs nothing
-        smoothing_weights = views.smoothing_weight[views.noise.span[scored]] * (weights[scored] > 0)
+    def _noised(self, batch: MicroBatch, device: torch.device) -> NoisedBatch:
+        if prepared := self._prepared.pop(id(batch), None):
+            return prepared[1]
+        return add_noise([batch], self.settings, self.layout.markers.mask, device)[0]
 
-        ids, scored = to_device(views.ids, device), to_device(scored, device)
-        if device.type != "cpu":
-            noise = masking.Noise(*(to_device(part, device) for part in views.noise))
-            noised, weights = masking.mask_tokens(ids, noise, *keys)
-        return network.cross_entropy(
-            network.encode(noised, views.packing).index_select(0, scored),
-            ids[scored],
-            weights[scored],
-            self.settings.label_smoothing,
-            to_device(smoothing_weights, device),
-        )
+    def _states_and_length_logits(
+        self, network: MaskedNetwork, denoising: EncoderPass, examples: Sequence[Tokens]
+    ) -> tuple[Tensor, Tensor]:
+        prompts = self.read(network, examples)
+        if type(prompts).length_logits is not JointPrompts.length_logits:  # a subclass's own pass
+            return network.encode_together(denoising)[0], prompts.length_logits()
+        alone = prompts.alone()
+        prompt_states, states = network.encode_together(alone, denoising)
+        return states, network.heads["length"](prompt_states, packing=alone.packing)
 
-    def _length_loss(self, network: MaskedNetwork, examples: Sequence[Tokens]) -> Tensor:
+    def _length_loss(self, logits: Tensor, examples: Sequence[Tokens]) -> Tensor:
         ignored = -100
         classes = [e.count(Role.RESPONSE) - 1 if self._hides_length(e) else ignored for e in examples]
-        targets = to_device(np.array(classes), network.device)
-        logits = self.read(network, examples).length_logits()
+        targets = to_device(np.array(classes), logits.device)
         return F.cross_entropy(logits, targets, reduction="sum", ignore_index=ignored)
 
     def _hides_length(self, example: Tokens) -> bool:

@@ -1,5 +1,6 @@
 """How much of each example is masked, and what its masked tokens weigh."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,11 +8,11 @@ import torch
 from torch import Tensor
 
 from dstrain.data.batches import MicroBatch
-from dstrain.kernels.masking import Noise
+from dstrain.kernels.masking import Noise, mask_and_select
 from dstrain.kernels.philox import RANGE, random_uniform
 from dstrain.methods.diffusion.settings import DiffusionSettings
 from dstrain.methods.masked.streams import Stream
-from dstrain.models.packing import Packing
+from dstrain.models.packing import Packing, to_device
 
 LEAST_TIME = 0.001
 """Continuous time starts here, which bounds the 1/t weight."""
@@ -26,6 +27,39 @@ class Views:
     noise: Noise
     smoothing_weight: Tensor
     """Per span: the weight of a masked token's uniform target."""
+
+
+@dataclass(frozen=True)
+class NoisedBatch:
+    """The views with their masks, on the device. All after `packing` has an entry for each scored token."""
+
+    ids: Tensor
+    packing: Packing
+    scored: Tensor
+    targets: Tensor
+    weights: Tensor
+    smoothing_weights: Tensor
+
+
+def add_noise(
+    batches: Sequence[MicroBatch], settings: DiffusionSettings, mask_id: int, device: torch.device
+) -> list[NoisedBatch]:
+    """The device draws the masks. The host waits once, to learn how many each batch has."""
+    place = torch.device("cpu") if device.type == "meta" else device  # a plan needs the counts too
+    drawn = []
+    for batch in batches:
+        views = draw_views(batch, settings, device)
+        ids, *noise = (to_device(part, place) for part in (views.ids, *views.noise))
+        masked = mask_and_select(ids, Noise(*noise), mask_id, batch.seed, batch.step)
+        smoothing = to_device(views.smoothing_weight[views.noise.span], place) * (masked.weights != 0)
+        drawn.append((views.packing, masked, (ids, masked.weights, smoothing)))
+    counts = torch.stack([masked.scored_count for _, masked, _ in drawn]).tolist()
+    noised = []
+    for (packing, masked, labels), count in zip(drawn, counts, strict=True):
+        scored = masked.scored[: max(count, 1)]  # the head must run on every rank, if only at zero weight
+        chosen = (part.to(device) for part in (scored, *(label[scored] for label in labels)))
+        noised.append(NoisedBatch(masked.noised.to(device), packing, *chosen))
+    return noised
 
 
 def draw_views(batch: MicroBatch, settings: DiffusionSettings, device: torch.device) -> Views:

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from dstrain.data.tokens import Role, Tokens
 from dstrain.methods.diffusion.layout import DiffusionLayout
 from dstrain.methods.masked.decoding import Canvas
 from dstrain.methods.masked.method import Beam
-from dstrain.models.masked import MaskedNetwork, pack
+from dstrain.models.masked import EncoderPass, MaskedNetwork, pack
 from dstrain.models.packing import Packing, to_device
 
 
@@ -31,12 +30,14 @@ class JointPrompts:
     max_length: int
 
     def length_logits(self) -> Tensor:
+        alone = self.alone()
+        return self.network.heads["length"](*self.network.encode_together(alone), packing=alone.packing)
+
+    def alone(self) -> EncoderPass:
+        """The pass whose states the length head reads."""
         view = length_head_view(self.max_length)
         prompts = [self.layout.prompt_alone(example, view) for example in self.examples]
-        ids, packing = pack(prompts, self.network.device)
-        with torch.no_grad():
-            states = self.network.encode(ids, packing)
-        return self.network.heads["length"](states, packing=packing)
+        return EncoderPass(*pack(prompts, self.network.device), learns=False)
 
     def canvas(self, beams: Sequence[Beam]) -> Canvas:
         device = self.network.device

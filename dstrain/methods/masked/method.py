@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
+import torch.distributed as dist
 from torch import Tensor
 
 from dstrain.data.example import Example
@@ -104,7 +105,7 @@ class MaskedMethod(Method):
         self, network: MaskedNetwork, examples: list[Tokens], keys: Sequence[int], request: Request
     ) -> list[Draft]:
         prompts = self.read(network, examples)
-        lengths = self._lengths(prompts, examples, request.decoding)
+        lengths = self._lengths(network, prompts, examples, request.decoding)
         all_beams = [Beam(index, length) for index, tried in enumerate(lengths) for length in tried]
         costs = [self._size(examples[beam.prompt], beam.length) for beam in all_beams]
         prompt_ids = [example.ids[~example.answer] for example in examples]
@@ -139,14 +140,19 @@ class MaskedMethod(Method):
                 f"The length is {decoding.length}, but this model has room for {self.room} tokens."
             )
 
-    def _lengths(self, prompts: Prompts, examples: list[Tokens], decoding: Decoding) -> list[list[int]]:
+    def _lengths(
+        self, network: MaskedNetwork, prompts: Prompts, examples: list[Tokens], decoding: Decoding
+    ) -> list[list[int]]:
         """The response lengths to try for each example."""
         if decoding.gold_length:
             return [[min(max(1, example.count(Role.RESPONSE)), self.room)] for example in examples]
         if decoding.length:
             return [[decoding.length] for _ in examples]
         logits = prompts.length_logits()[:, : self.room]
-        return (logits.topk(min(decoding.length_beams, self.room)).indices + 1).tolist()
+        lengths = logits.topk(min(decoding.length_beams, self.room)).indices + 1
+        if network.is_sharded:  # they decide the number of passes, and ranks may round a tie differently
+            dist.broadcast(lengths, 0)
+        return lengths.tolist()
 
     def _generation(self, draft: Draft, keep_steps: bool) -> Generation:
         steps = tuple(map(self._show, draft.steps)) if keep_steps else ()

@@ -5,16 +5,17 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-import torch.distributed as dist
 import transformers
 from torch import Tensor
 
 from dstrain.kernels.philox import random_uniform
+from dstrain.kernels.sdpa import without_cudnn_attention
 from dstrain.methods.sft.settings import Decoding
 from dstrain.models.autoregressive import AutoregressiveNetwork
 from dstrain.models.packing import to_device
 
 
+@without_cudnn_attention()
 def complete(
     network: AutoregressiveNetwork,
     prompts: Sequence[np.ndarray],
@@ -51,14 +52,10 @@ def complete(
         generation_config=network.model.generation_config,
         logits_processor=processors,
         # Ranks hold the same prompts, but unlike devices may round differently and end at other steps.
-        synced_gpus=_is_sharded(network),
+        synced_gpus=network.is_sharded,
     )[:, start:]
     written = vocabulary.kept[written] if vocabulary.trimmed else written
     return [list(itertools.takewhile(lambda token: token not in stop_ids, row)) for row in written.tolist()]
-
-
-def _is_sharded(network: AutoregressiveNetwork) -> bool:
-    return hasattr(next(network.parameters()), "ds_tensor") and dist.get_world_size() > 1
 
 
 def _pad(prompts: Sequence[np.ndarray], filler: int, on_left: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -110,6 +110,6 @@ def test_the_sharded_outer_step_equals_dense_double_backward(runs, dense, ranks,
     assert relative_error(clipped, expected / max(1, float(expected.norm()))) < 1e-4
 
     assert seen["untouched"], "the model's weights, gradients and moments"
-    assert seen["most_gathered"] <= 2
+    assert seen["most_gathered"] <= 2, "layers whose weights are whole at once"
     for other in seen["phi"][1:]:
         torch.testing.assert_close(other, seen["phi"][0], rtol=0, atol=0)

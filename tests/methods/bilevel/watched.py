@@ -32,7 +32,8 @@ class Watched(Bilevel):
 
         def counting(weight):
             whole = gather(weight)
-            seen["most_gathered"] = max(seen["most_gathered"], len(twin.gathered))
+            units = {id(twin.unit_of[alive]) for alive in twin.gathered.values()}
+            seen["most_gathered"] = max(seen["most_gathered"], len(units))
             self.weights[weight.start, weight.share] = weight
             return whole
 

@@ -1,0 +1,300 @@
+"""When ZeRO-3's shards are made whole, and when they are let go.
+
+DeepSpeed's own hooks work a weight and a rank at a time, and wait for the device in order to bound its
+memory. Here a unit, such as a layer, is gathered in one call: when its module runs, when one of its
+weights is read, or when the backward pass asks for one. It stays until another unit is needed, so two
+passes that take turns in a layer share its gather.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from dstrain.cluster.ranks import Ranks
+from dstrain.data.packing import runs_within
+from dstrain.engine.collectives import Gather, joined
+from dstrain.engine.ds_config import Buffers
+from dstrain.engine.units import gather_units
+
+_SHARDED = ZeroParamStatus.NOT_AVAILABLE
+_PERSISTENT_AT_ONCE = 1 << 26
+"""A gather holds its weights twice for a moment, so a resident model comes in parts."""
+
+
+class Gatherer:
+    def __init__(self, network: nn.Module, buffers: Buffers, ranks: Ranks) -> None:
+        self._buffers, self._ranks = buffers, ranks
+        self._group = None
+        if buffers.group_size:  # the watchdog, not this timeout, ends a hang
+            self._group, _ = dist.new_subgroups(buffers.group_size, timeout=timedelta(days=1))
+        self._unit_of: dict[int, _Unit] = {}
+        self._owner_of_storage: dict[int, Any] = {}
+        self._live: dict[_Unit, None] = {}
+        """Whole or on their way, with the latest used at the end."""
+        self._order: list[_Unit] = []
+        self._expected: list[_Unit] = []
+        self._last_orders: dict[bool, list[_Unit]] = {}
+        """Of the last pass with a gradient, and of the last without."""
+        self._in_forward = self._in_backward = False
+
+        weights: list[Any] = list(network.parameters())
+        is_alone = ranks.size == 1 and all(weight.ds_tensor.device == ranks.device for weight in weights)
+        # A lone rank's shard is its weight, and each on its own needs no copy.
+        self._persistent = (
+            [self._new_unit([weight], True) for weight in weights]
+            if is_alone
+            else self._persistent_units(weights)
+        )
+        self._hooks: list[Any] = []
+        for module, own in gather_units(network).items():
+            if new := [weight for weight in own if id(weight) not in self._unit_of]:
+                self._new_unit(new, False)
+            if units := [unit for unit in dict.fromkeys(self._unit_of[id(w)] for w in own) if not unit.stays]:
+                self._hooks.append(
+                    module.register_forward_pre_hook(partial(self._enter, units), prepend=True)
+                )
+                self._hooks.append(module.register_forward_hook(partial(self._leave, units)))
+        self._owners = [module for module in network.modules() if module._parameters and not is_alone]
+        for module in self._owners:
+            module._parameters = _GatheredOnRead(module._parameters, self)
+
+    @contextmanager
+    def forward(self) -> Iterator[None]:
+        """A pass through the network. What it saves for its backward pass holds no gathered weight."""
+        self.end_pass()
+        self.gather_persistent()
+        training = torch.is_grad_enabled()
+        self._expected = self._last_orders.get(training, [])
+        saving = torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
+        self._in_forward = True
+        try:
+            with saving if self._hooks and training else nullcontext():
+                yield
+        finally:
+            self._in_forward = False
+            for unit in self._live:
+                unit.users = 0
+        if not training:
+            self._last_orders[False] = self._order
+            self.end_pass()
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        self._in_backward = True
+        try:
+            yield
+        finally:
+            self._in_backward = False
+        self._last_orders[True] = self._order
+        self.end_pass()
+
+    def end_pass(self) -> None:
+        for unit in list(self._live):
+            self._release(unit)
+        self._order, self._expected = [], []
+
+    def gather_persistent(self) -> None:
+        for unit in self._persistent:
+            if not unit.is_whole:
+                self._start(unit)
+                unit.finish()
+
+    def forget_trained(self) -> None:
+        """Drop every copy of the weights that an update is about to change."""
+        self.end_pass()
+        for unit in dict.fromkeys(self._unit_of.values()):
+            if unit.is_trained:
+                unit.group_shard = None
+                if unit.stays:
+                    unit.empty()
+
+    def on_read(self, weight: Any) -> None:
+        """A weight may be read outside its module, or by a checkpointed layer that runs again."""
+        if not (self._in_forward or self._in_backward) or not (unit := self._unit_of.get(id(weight))):
+            return
+        is_missing = weight.ds_status is _SHARDED
+        if unit.stays:
+            if is_missing:  # a plug-in has partitioned it through DeepSpeed
+                self.gather_persistent()
+        elif is_missing or (self._in_forward and not unit.users):
+            unit.users += self._in_forward  # the reader may hold it until the forward pass ends
+            self._use(unit)
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        for module in self._owners:
+            module._parameters = dict(module._parameters.items())
+
+    def _persistent_units(self, weights: Sequence[Any]) -> list["_Unit"]:
+        small, room = [], self._buffers.persistent_total
+        for weight in weights:
+            if weight.ds_numel <= min(self._buffers.persistent, room):
+                small.append(weight)
+                room -= weight.ds_numel
+        kinds = [[weight for weight in small if weight.requires_grad == trained] for trained in (True, False)]
+        return [
+            self._new_unit(kind[run], True)
+            for kind in kinds
+            for run in runs_within([weight.ds_numel for weight in kind], _PERSISTENT_AT_ONCE)
+        ]
+
+    def _new_unit(self, weights: list[Any], stays: bool) -> "_Unit":
+        nothing = torch.full((), math.nan, dtype=weights[0].dtype, device=self._ranks.device)
+        unit = _Unit(weights, [nothing.expand(weight.ds_shape) for weight in weights], stays)
+        unit.empty()
+        self._unit_of.update(dict.fromkeys(map(id, weights), unit))
+        return unit
+
+    def _enter(self, units: list["_Unit"], *_: Any) -> None:
+        for unit in units:
+            unit.users += 1
+        for unit in units:
+            self._use(unit)
+
+    def _leave(self, units: list["_Unit"], *_: Any) -> None:
+        for unit in units:
+            unit.users -= 1
+
+    def _use(self, unit: "_Unit") -> None:
+        if self._order[-1:] != [unit]:
+            self._order.append(unit)
+            if self._expected[len(self._order) - 1 : len(self._order)] != [unit]:
+                self._expected = []
+        elif unit.is_whole:
+            return
+        ahead = self._ahead()
+        self._release_idle(but=[unit, *ahead])
+        self._begin(unit)
+        if unit.gather:
+            self._finish(unit)
+        self._live[unit] = self._live.pop(unit)
+        for next_unit in ahead:
+            self._begin(next_unit)
+
+    def _ahead(self) -> list["_Unit"]:
+        """What came next in the last pass: as much as the prefetch bucket holds, and at least one unit."""
+        ahead: list[_Unit] = []
+        room = min(self._buffers.prefetch, self._buffers.max_live)
+        for index in range(len(self._order), len(self._expected) if room else 0):
+            room -= (unit := self._expected[index]).size
+            if ahead and room < 0:
+                break
+            ahead.append(unit)
+        return ahead
+
+    def _release_idle(self, but: list["_Unit"]) -> None:
+        room = min(self._buffers.reuse_distance, self._buffers.max_live)
+        for unit in reversed([unit for unit in self._live if not unit.users and unit not in but]):
+            if (room := room - unit.size) < 0:
+                self._release(unit)
+
+    def _begin(self, unit: "_Unit") -> None:
+        if not (unit.gather or unit.is_whole):
+            self._start(unit)
+            self._live[unit] = None
+
+    def _start(self, unit: "_Unit") -> None:
+        shapes, ranks = [weight.ds_shape for weight in unit.weights], self._ranks
+        if unit.group_shard is not None:
+            unit.gather = Gather(unit.group_shard, shapes, ranks.size, self._group)
+        else:
+            own = joined([weight.ds_tensor for weight in unit.weights], ranks.device, unit.weights[0].dtype)
+            unit.gather = Gather(own, shapes, ranks.size)
+
+    def _finish(self, unit: "_Unit") -> None:
+        rows = unit.finish()
+        if (size := self._buffers.group_size) and unit.group_shard is None:
+            unit.group_shard = rows.view(size, -1)[self._ranks.rank % size].clone()
+        unit.storages = [weight.untyped_storage()._cdata for weight in unit.weights]
+        self._owner_of_storage.update(zip(unit.storages, unit.weights, strict=True))
+
+    def _release(self, unit: "_Unit") -> None:
+        if unit.gather:
+            self._finish(unit)
+        for storage in unit.storages:
+            self._owner_of_storage.pop(storage, None)
+        unit.empty()
+        del self._live[unit]
+
+    def _pack(self, saved: Tensor) -> "_SavedWeight | tuple[Tensor, int]":
+        is_dense = saved.layout == torch.strided
+        weight = self._owner_of_storage.get(saved.untyped_storage()._cdata) if is_dense else None
+        if weight is None or weight.dtype != saved.dtype:
+            return saved.detach(), saved._version
+        return _SavedWeight(weight, saved.shape, saved.stride(), saved.storage_offset())
+
+    def _unpack(self, saved: "_SavedWeight | tuple[Tensor, int]") -> Tensor:
+        if isinstance(saved, _SavedWeight):
+            self._use(self._unit_of[id(saved.weight)])
+            return saved.weight.detach().as_strided(saved.shape, saved.stride, saved.offset)
+        tensor, version = saved
+        if tensor._version != version:  # autograd leaves this check to the hooks
+            raise RuntimeError("A tensor that the backward pass needs was modified by an in-place operation.")
+        return tensor
+
+
+@dataclass(eq=False)
+class _Unit:
+    weights: list[Any]
+    placeholders: list[Tensor]
+    """They take no memory, but have the weights' shapes, which autograd needs to accept a gradient."""
+    stays: bool
+    """Whole from one update to the next."""
+    users: int = 0
+    gather: Gather | None = None
+    group_shard: Tensor | None = None
+    """With hierarchical shards: this rank's part of the copy that its group holds until the next update."""
+    storages: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        self.size = sum(weight.ds_numel for weight in self.weights)
+        self.is_trained = any(weight.requires_grad for weight in self.weights)
+
+    @property
+    def is_whole(self) -> bool:
+        return all(weight.ds_status is ZeroParamStatus.AVAILABLE for weight in self.weights)
+
+    def finish(self) -> Tensor:
+        gather, self.gather = self.gather, None
+        assert gather is not None
+        self._hold(gather.result(), ZeroParamStatus.AVAILABLE)
+        return gather.rows
+
+    def empty(self) -> None:
+        self._hold(self.placeholders, _SHARDED)
+
+    def _hold(self, tensors: list[Tensor], status: Any) -> None:
+        for weight, tensor in zip(self.weights, tensors, strict=True):
+            weight.data, weight.ds_status = tensor, status
+
+
+class _SavedWeight(NamedTuple):
+    weight: Any
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: Any
+
+
+class _GatheredOnRead(dict):
+    """A module's `_parameters`."""
+
+    def __init__(self, parameters: dict, gatherer: Gatherer) -> None:
+        super().__init__(parameters)
+        self._gatherer = gatherer
+
+    def __getitem__(self, name: str) -> Any:
+        weight = dict.__getitem__(self, name)
+        if not is_dynamo_compiling():
+            self._gatherer.on_read(weight)
+        return weight
