@@ -1,9 +1,11 @@
 """The peer in diffusion_speed.py: the same run as a user of `transformers.Trainer` would write it.
 
-python benchmarks/diffusion_peer.py CONFIG MICRO_BATCH STEPS.jsonl
+python benchmarks/diffusion_peer.py CONFIG MICRO_BATCH STEPS.jsonl [DLLM_CHECKOUT]
 """
 
 import sys
+import types
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +21,7 @@ TIMESTEPS = 50
 
 class DiffusionTrainer(transformers.Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        ids, maskable = inputs["input_ids"], inputs["maskable"]
+        ids, maskable = inputs["input_ids"], inputs["labels"] != -100
         time = torch.randint(1, TIMESTEPS + 1, (len(ids), 1), device=ids.device)
         masked = maskable & (torch.rand(ids.shape, device=ids.device) < time / TIMESTEPS)
         noised = ids.masked_fill(masked, self.processing_class.mask_token_id)
@@ -29,7 +31,18 @@ class DiffusionTrainer(transformers.Trainer):
         return (losses * weights[masked]).sum() / len(ids)
 
 
-def main(config_path: str, micro_batch: int, steps_path: str) -> None:
+def import_dllm(checkout: str) -> tuple[type, type]:
+    """Its trainer alone. The rest of dllm needs transformers 4, and the two must share their versions."""
+    for package in ("dllm", "dllm.core", "dllm.core.trainers", "dllm.utils"):
+        sys.modules[package] = types.ModuleType(package)
+        sys.modules[package].__path__ = [str(Path(checkout, *package.split(".")))]
+    from dllm.core.trainers.mdlm import MDLMConfig, MDLMTrainer
+
+    MDLMConfig.group_by_length = False  # transformers 5 has renamed it
+    return MDLMTrainer, MDLMConfig
+
+
+def main(config_path: str, micro_batch: int, steps_path: str, dllm: str | None = None) -> None:
     course = plan_course(load_config(config_path))
     tokenizer = course.method.architecture.tokenizer.stock
     examples = [course.train[index] for index in range(len(course.train))]
@@ -37,20 +50,29 @@ def main(config_path: str, micro_batch: int, steps_path: str) -> None:
 
     def collate(batch):
         ids = [torch.tensor(row["input_ids"]) for row in batch]
+        padded = pad_sequence(ids, batch_first=True, padding_value=tokenizer.pad_token_id)
+        maskable = pad_sequence([torch.tensor(row["maskable"]) for row in batch], batch_first=True)
         return {
-            "input_ids": pad_sequence(ids, batch_first=True, padding_value=tokenizer.pad_token_id),
+            "input_ids": padded,
             "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
-            "maskable": pad_sequence([torch.tensor(row["maskable"]) for row in batch], batch_first=True),
+            "labels": padded.where(maskable, -100),
         }
 
+    trainer_class, arguments_class = (
+        import_dllm(dllm) if dllm else (DiffusionTrainer, transformers.TrainingArguments)
+    )
     in_file_order = {"train_sampling_strategy": "sequential"}  # the file is grouped by length already
-    arguments = transformers.TrainingArguments(**single_rank_arguments(course, micro_batch) | in_file_order)
+    arguments = arguments_class(
+        **single_rank_arguments(course, micro_batch) | in_file_order, eval_strategy="no"
+    )
     model = transformers.AutoModelForMaskedLM.from_pretrained(course.config.model.name)
-    trainer = DiffusionTrainer(model, arguments, collate, rows, processing_class=tokenizer)
+    trainer = trainer_class(
+        model=model, args=arguments, data_collator=collate, train_dataset=rows, processing_class=tokenizer
+    )
     trainer.model_accepts_loss_kwargs = False  # so that it averages the micro-batches' losses
     StepClock(steps_path).attach(trainer, lambda inputs: int(inputs["attention_mask"].sum()))
     trainer.train()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), sys.argv[3])
+    main(sys.argv[1], int(sys.argv[2]), *sys.argv[3:])

@@ -2,9 +2,11 @@
 
     python benchmarks/diffusion_speed.py TRAIN.jsonl
 
-Both get the same DeepSpeed config, the same examples and the same objective. The peer gets the best length
-grouping there is, so that it has next to no padding, and is tried at several micro-batch sizes. Each
-contender runs in a process of its own, and its first step is not timed.
+Both get the same DeepSpeed config, the same examples and the same objective. The peer gets dstrain's
+allocator settings and the best length grouping there is, so that it has next to no padding, and is tried at
+several micro-batch sizes. Each contender runs in a process of its own, and its first step is not timed.
+
+With a checkout of dllm, its `MDLMTrainer` is a second peer, on the same terms.
 """
 
 import argparse
@@ -25,7 +27,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--micro-batches", type=int, nargs="*", default=[32, 64], help="for the peer")
-    parser.add_argument("--tuned-peer", action="store_true", help="give it dstrain's allocator settings too")
+    parser.add_argument("--tuned-peer", action="store_true", help=argparse.SUPPRESS)  # now always so
+    parser.add_argument("--dllm", type=Path, help="a checkout of github.com/ZHZisZZ/dllm")
     parser.add_argument("--trim-vocab", action="store_true", help="also time dstrain with model.trim_vocab")
     options = parser.parse_args()
 
@@ -42,8 +45,11 @@ def main() -> None:
                 f"train.stop_after={options.steps}",
             )
             results["dstrain, trim_vocab"] = time_dstrain(config, scratch / "trimmed", *trimmed)
+        kinds = {"Trainer": [], **({"dllm": [str(options.dllm.absolute())]} if options.dllm else {})}
         peers = {
-            f"Trainer, {size}": time_peer(config, size, options.tuned_peer) for size in options.micro_batches
+            f"{kind}, {size}": time_peer(config, size, extra)
+            for kind, extra in kinds.items()
+            for size in options.micro_batches
         }
 
     summary = {"machine": machine(), **results, **peers}
@@ -87,7 +93,7 @@ def time_dstrain(config: Path, output: Path, *overrides: str) -> dict[str, float
     return figures(output.name, read_lines(output / "metrics.jsonl"), peak)
 
 
-def time_peer(config: Path, micro_batch: int, tuned: bool) -> dict[str, float]:
+def time_peer(config: Path, micro_batch: int, extra: list[str]) -> dict[str, float]:
     steps = config.with_name("peer.jsonl")
     command = [
         sys.executable,
@@ -95,8 +101,9 @@ def time_peer(config: Path, micro_batch: int, tuned: bool) -> dict[str, float]:
         str(config),
         str(micro_batch),
         str(steps),
+        *extra,
     ]
-    peak = run_measured(command, config.with_name("peer.log"), ALLOCATOR if tuned else {})
+    peak = run_measured(command, config.with_name("peer.log"), ALLOCATOR)
     return figures(f"peer {micro_batch}", read_lines(steps), peak)
 
 

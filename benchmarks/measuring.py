@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 ALLOCATOR = {"THP_MEM_ALLOC_ENABLE": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
-"""For a peer: the allocator settings that dstrain turns on."""
+"""The allocator settings that dstrain turns on for itself, and so every peer gets."""
 
 
 def run_measured(command: list[str], log: Path, environment: dict[str, str] | None = None) -> float:

@@ -5,7 +5,7 @@
 
 All get the same DeepSpeed config and the same tokens, each in a process of its own. A peer's setting is
 `default`, or one of `grouped`, `packed` and `padding_free` with its micro-batch size. These have no
-gradient checkpointing, and get the allocator settings that dstrain turns on.
+gradient checkpointing. Every peer gets the allocator settings that dstrain turns on.
 
 A few steps cannot hold a data set's range of lengths and be well grouped too. So the rows are those of
 evenly spaced steps of the whole data set as `group_by_length` orders it. A grouped peer gets them
@@ -86,8 +86,7 @@ def time_dstrain(config: Path, micro_batch_tokens: int) -> dict[str, float]:
 def time_peer(config: Path, setting: str) -> dict[str, float]:
     steps = config.with_name("peer.jsonl")
     command = [sys.executable, str(Path(__file__).with_name("sft_peer.py")), str(config), setting, str(steps)]
-    environment = {} if setting == "default" else ALLOCATOR
-    peak = run_measured(command, config.with_name("peer.log"), environment)
+    peak = run_measured(command, config.with_name("peer.log"), ALLOCATOR)
     return figures(setting, read_lines(steps), peak)
 
 

@@ -9,10 +9,10 @@ _HOST_GB_PER_S = 10
 _UPDATE_BYTES = 28
 """AdamW reads four fp32 numbers for each weight, and writes three."""
 _GB_PER_S_IN_A_NODE = 200
-_SECONDS_A_CALL = 10e-6
+_SECONDS_A_CALL = 20e-6
 """The host's time for an operator of the forward pass, and as much again in the backward pass."""
-_SECONDS_A_GATHER = 400e-6
-"""With its share of the reductions. `benchmarks/host_time.py` measures both."""
+_SECONDS_A_GATHER = 1e-3
+"""With its share of the reductions. The two are fitted to `benchmarks/host_time.py` on a Zen 3 core."""
 
 
 @dataclass(frozen=True)
