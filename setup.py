@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 from setuptools import find_packages, setup
 
 OPTIONAL = {
@@ -9,7 +12,7 @@ OPTIONAL = {
 
 setup(
     name="dstrain",
-    version="0.1.0",
+    version=re.search(r'__version__ = "(.+)"', Path("dstrain/__init__.py").read_text())[1],
     description="Diffusion adaptation and instruction tuning on DeepSpeed ZeRO-3",
     python_requires=">=3.11",
     packages=[*find_packages(include=["dstrain", "dstrain.*"]), "dstrain.ds_configs", "dstrain.slurm"],
@@ -18,18 +21,20 @@ setup(
         "dstrain": ["py.typed"],
         "dstrain.ds_configs": ["*.json"],
         "dstrain.recipes": ["*.yaml", "*.json", "*.jsonl"],
-        "dstrain.reporting": ["*.html"],
+        "dstrain.studies": ["*.html"],
         "dstrain.slurm": ["*.sbatch", "*.yaml"],
     },
     entry_points={"console_scripts": ["dstrain = dstrain.cli:main"]},
     install_requires=[
         "datasets>=5.2,<6",
         "deepspeed==0.20.3",  # dstrain.engine relies on internals of ZeRO-3
+        "huggingface_hub>=2.8,<3",
         "jinja2>=3.1,<4",
         "mpi4py>=4.1,<5",
         "numpy>=2.4,<3",
         "peft>=0.22,<0.23",
         "psutil>=7.2,<8",
+        "pyarrow>=27",
         "pydantic>=2.14,<3",
         "PyYAML>=6,<7",
         "regex>=2025.10",
@@ -38,6 +43,7 @@ setup(
         "sacrebleu>=2.6,<3",
         "safetensors>=0.8,<0.9",
         "sentencepiece>=0.2,<0.3",
+        "tokenizers>=0.23,<0.24",
         "torch>=2.11",
         "transformers>=5.27,<5.28",
         "typer>=0.29,<0.30",

@@ -8,15 +8,15 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from dstrain.data.order import Order
-from dstrain.methods.base import Stage
+from dstrain.data.order import ExampleOrder
+from dstrain.methods.base import MethodContext
 from dstrain.methods.bilevel.method import Bilevel
 
 
 class BothWays(Bilevel):
-    def start(self, stage: Stage) -> None:
-        super().start(stage)
-        self.stage = stage
+    def start(self, context: MethodContext) -> None:
+        super().start(context)
+        self.context = context
 
     def before_step(self, examples: Sequence[Any], step: int) -> dict[str, Any]:
         whole, whole_peak = self.measured(lambda: self.on_the_whole_model(examples, step))
@@ -29,18 +29,18 @@ class BothWays(Bilevel):
             result = work()
         events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
         peak = max(accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())))
-        return result, round(max(self.stage.ranks.gather(peak)) / 2**30, 2)
+        return result, round(max(self.context.ranks.gather(peak)) / 2**30, 2)
 
     def on_the_whole_model(self, examples: Sequence[Any], step: int) -> dict[str, float]:
         """One Neumann step by plain double backward, which frees each vector as soon as it can."""
         model = transformers.AutoModelForSeq2SeqLM.from_pretrained(
-            self.architecture.name, attn_implementation="eager", dtype=self.stage.twin.dtype
+            self.architecture.name, attn_implementation="eager", dtype=self.context.hvp.dtype
         ).eval()
         theta = list(model.parameters())
         for weight in theta:
             weight.data = weight.data.clone()  # as a gather would: a mapped file is not counted
         meta_test, prefixes = self.corpus.meta_test, self.instruction.prefixes
-        order = Order(meta_test, self.stage.seed, self.settings.outer_batch_size, None)
+        order = ExampleOrder(meta_test, self.context.seed, self.settings.outer_batch_size, None)
         outer = [meta_test[index] for index in order.examples(step)]
 
         v = summed(torch.autograd.grad(self.share_of_loss(model, outer, step), theta))
@@ -57,7 +57,7 @@ class BothWays(Bilevel):
 
     def share_of_loss(self, model: Any, examples: Sequence[Any], step: int) -> torch.Tensor:
         total = 0
-        for example in (e for batch in self.stage.micro_batches(examples, step) for e in batch.examples):
+        for example in (e for batch in self.context.micro_batches(examples, step) for e in batch.examples):
             ids, answer = torch.tensor(example.ids).long(), torch.tensor(example.answer)
             embeddings = model.get_input_embeddings()(ids[~answer])
             if places := getattr(example, "prefix", None):

@@ -17,9 +17,9 @@ from measuring import machine
 from torch.nn.utils.rnn import pad_sequence
 
 import dstrain
-from dstrain.cluster.memory import keeping_freed_memory
 from dstrain.data.example import Example
 from dstrain.data.reading import read_examples
+from dstrain.distributed.memory import keeping_freed_memory
 
 
 def main() -> None:

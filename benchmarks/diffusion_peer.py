@@ -14,7 +14,7 @@ from peers import StepClock, single_rank_arguments
 from torch.nn.utils.rnn import pad_sequence
 
 from dstrain.config.loading import load_config
-from dstrain.training.setup import plan_course
+from dstrain.training.spec import build_run_spec
 
 TIMESTEPS = 50
 
@@ -43,9 +43,9 @@ def import_dllm(checkout: str) -> tuple[type, type]:
 
 
 def main(config_path: str, micro_batch: int, steps_path: str, dllm: str | None = None) -> None:
-    course = plan_course(load_config(config_path))
-    tokenizer = course.method.architecture.tokenizer.stock
-    examples = [course.train[index] for index in range(len(course.train))]
+    spec = build_run_spec(load_config(config_path))
+    tokenizer = spec.method.architecture.tokenizer.stock
+    examples = [spec.train[index] for index in range(len(spec.train))]
     rows = [{"input_ids": example.ids.tolist(), "maskable": example.answer.tolist()} for example in examples]
 
     def collate(batch):
@@ -63,9 +63,9 @@ def main(config_path: str, micro_batch: int, steps_path: str, dllm: str | None =
     )
     in_file_order = {"train_sampling_strategy": "sequential"}  # the file is grouped by length already
     arguments = arguments_class(
-        **single_rank_arguments(course, micro_batch) | in_file_order, eval_strategy="no"
+        **single_rank_arguments(spec, micro_batch) | in_file_order, eval_strategy="no"
     )
-    model = transformers.AutoModelForMaskedLM.from_pretrained(course.config.model.name)
+    model = transformers.AutoModelForMaskedLM.from_pretrained(spec.config.model.name)
     trainer = trainer_class(
         model=model, args=arguments, data_collator=collate, train_dataset=rows, processing_class=tokenizer
     )

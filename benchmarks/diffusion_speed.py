@@ -61,7 +61,7 @@ def main() -> None:
 
 def rows_grouped_by_length(options: argparse.Namespace) -> list[dict]:
     """A batch from the middle of the sorted data to warm up on, then batches from evenly spaced quantiles."""
-    from dstrain.models.architecture import load_architecture
+    from dstrain.models.hf.architecture import load_architecture
 
     rows = read_lines(options.data)
     encode = load_architecture(options.model).tokenizer.encode

@@ -17,10 +17,10 @@ from measuring import UnbackedMemory, machine
 import dstrain
 from dstrain.config.experts import EMBEDDER, KEYS
 from dstrain.data.reading import read_examples
-from dstrain.experts.candidate import Foundation
 from dstrain.experts.embedder import Embedder
 from dstrain.experts.library import Expert, library_at
 from dstrain.experts.retrieval import Router
+from dstrain.experts.stored_model import PretrainedBase
 
 
 def main() -> None:
@@ -31,8 +31,8 @@ def main() -> None:
     parser.add_argument("--merged", type=int, nargs="+", default=[2, 16])
     options = parser.parse_args()
 
-    foundation = Foundation.named(options.model)
-    sizes = [4 * weight.numel() / 2**20 for weight in foundation.model.parameters()]
+    pretrained = PretrainedBase.named(options.model)
+    sizes = [4 * weight.numel() / 2**20 for weight in pretrained.model.parameters()]
     result = {"machine": machine(), "model_mib": round(sum(sizes)), "largest_tensor_mib": round(max(sizes))}
     with tempfile.TemporaryDirectory() as name:
         for count in options.merged:
@@ -41,14 +41,14 @@ def main() -> None:
                     [options.model] * count, f"{name}/{count}", weights=[1] * count, base=options.model
                 )
             result[f"merge_of_{count}_adds_mib"] = round((memory.peak - memory.at_start) / 2**20)
-        result["routing_seconds"] = routing_seconds(Path(name, "library"), foundation, options)
+        result["routing_seconds"] = routing_seconds(Path(name, "library"), pretrained, options)
     print(json.dumps(result, indent=2))
 
 
-def routing_seconds(folder: Path, foundation: Foundation, options: argparse.Namespace) -> list[float]:
+def routing_seconds(folder: Path, pretrained: PretrainedBase, options: argparse.Namespace) -> list[float]:
     """From reading every expert's keys to the vote, three times."""
     library, embedder = library_at(folder), Embedder(EMBEDDER)
-    embedder.join(library, foundation.base, options.model)
+    embedder.join(library, pretrained.base, options.model)
     chance, width = np.random.default_rng(0), embedder(["a"]).shape[1]
     for number in range(options.experts):
         keys = chance.standard_normal((KEYS, width), np.float32)

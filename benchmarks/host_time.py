@@ -1,6 +1,6 @@
 """What does a micro-batch of the XXL recipe cost the host?
 
-    [PYTHONPATH=OTHER_CHECKOUT] python benchmarks/host_time.py
+    python benchmarks/host_time.py
 
 This process is rank 0 of 64, whose collectives move nothing. The model has XXL's 48 layers and the
 proportions of its weights, but is 64 wide and gets one short example, so that its arithmetic takes next to
@@ -23,14 +23,14 @@ from measuring import machine
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from dstrain import recipes
-from dstrain.cluster.identity import Identity
-from dstrain.cluster.output import diverted_to
-from dstrain.cluster.ranks import Ranks
-from dstrain.cluster.signals import Signals
-from dstrain.cluster.watchdog import Watchdog
 from dstrain.config.loading import load_config
-from dstrain.planning.hollow import keeping_as_on
-from dstrain.planning.stand_ins import Lengths, made_up_blueprint, made_up_course
+from dstrain.distributed.console import diverted_to
+from dstrain.distributed.identity import Identity
+from dstrain.distributed.ranks import Ranks
+from dstrain.distributed.signals import Signals
+from dstrain.distributed.watchdog import Watchdog
+from dstrain.planning.fake_ops import fake_fused_ops
+from dstrain.planning.synthetic import SyntheticLengths, synthetic_meta_model, synthetic_spec
 from dstrain.training.dry_run import dry_loop
 
 RANKS, NARROWER = 64, 64
@@ -45,8 +45,8 @@ def main() -> None:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch, diverted_to(Path(os.devnull)):
         config = load_config(narrow_recipe(Path(scratch)), options.overrides)
-        with made_up_course(config, Lengths(3, 2), whole_steps=True) as course, keeping_as_on("cuda"):
-            result = measure(dry_loop(course, made_up_blueprint(course), rank_0(), 99), options.steps)
+        with synthetic_spec(config, SyntheticLengths(3, 2), whole_steps=True) as spec, fake_fused_ops("cuda"):
+            result = measure(dry_loop(spec, synthetic_meta_model(spec), rank_0(), 99), options.steps)
     print(json.dumps({"machine": machine(), **result}))
 
 
@@ -81,20 +81,20 @@ def counting(gather, sizes: list[int]):
 
 
 def measure(loop, steps: int) -> dict[str, float]:
-    learner, seconds, gathered = loop.learner, [], []
-    learner.network.model.get_input_embeddings().sparse = False  # as on a GPU
+    train_module, seconds, gathered = loop.train_module, [], []
+    train_module.network.model.get_input_embeddings().sparse = False  # as on a GPU
     process_group = type(dist.group.WORLD)
     for name in filter(vars(process_group).__contains__, ("_allgather_base", "all_gather_single")):
         setattr(process_group, name, counting(getattr(process_group, name), gathered))
     for step in range(1, WARM_UP + steps + 1):
-        examples = [loop.course.train[index] for index in loop.course.order.examples(step)]
+        examples = [loop.spec.train[index] for index in loop.spec.order.examples(step)]
         gathered.clear()
         started = time.thread_time()
-        learner.accumulate(examples, step)
+        train_module.accumulate(examples, step)
         seconds.append(time.thread_time() - started)
         gathers, elements = len(gathered), sum(gathered)
-        learner.engine.step(0.0)
-    weights = sum(math.prod(weight.ds_shape) for weight in learner.network.model.parameters())
+        train_module.engine.step(0.0)
+    weights = sum(math.prod(weight.ds_shape) for weight in train_module.network.model.parameters())
     return {
         "seconds": round(statistics.median(seconds[WARM_UP:]), 3),
         "gathers": gathers,

@@ -90,7 +90,7 @@ def masks(options: argparse.Namespace, compiled: Callable) -> Contenders:
     noise = masking.Noise(tokens >= 0, tokens % 16, tokens // 16, spans, 0 * spans, threshold, spans + 0.5)
 
     def eager(*arguments: object) -> masking.Masked:
-        return masking.select(*masking.twin(*arguments))
+        return masking.select(*masking.eager(*arguments))
 
     paths = {"dstrain": masking.launch, "eager": eager, "torch.compile": compiled(eager)}
     return {name: partial(path, tokens, noise, 3, 0, 1) for name, path in paths.items()}
@@ -144,7 +144,7 @@ def products(options: argparse.Namespace, compiled: Callable) -> Contenders:
 
 def terms(options: argparse.Namespace, compiled: Callable) -> Contenders:
     vectors = [torch.randn(options.shard, device=DEVICE) for _ in range(3)]
-    paths = {"dstrain": neumann.launch, "eager": neumann.twin, "torch.compile": compiled(neumann.twin)}
+    paths = {"dstrain": neumann.launch, "eager": neumann.eager, "torch.compile": compiled(neumann.eager)}
     return {name: partial(path, *vectors, 1e-5, 1) for name, path in paths.items()}
 
 

@@ -24,7 +24,8 @@ from pathlib import Path
 from measuring import dstrain_command
 
 import dstrain
-from dstrain.training.run_folder import RunFolder, read_journal
+from dstrain.runs.folder import RunFolder
+from dstrain.runs.jsonl import read_jsonl
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests import tiny
@@ -131,7 +132,7 @@ def is_saving(run: RunFolder) -> bool:
 
 
 def losses(run: RunFolder) -> list[float]:
-    lines = read_journal(run.metrics)
+    lines = read_jsonl(run.metrics)
     assert [line["step"] for line in lines] == list(range(1, len(lines) + 1)), "each step is logged once"
     return [line["loss"] for line in lines]
 

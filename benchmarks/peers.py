@@ -10,15 +10,16 @@ from pathlib import Path
 import torch
 import transformers
 
+from dstrain.distributed.devices import choose_precision
 from dstrain.engine.ds_config import ds_config_for
-from dstrain.training.setup import Course, choose_precision
+from dstrain.training.spec import RunSpec
 
 
-def single_rank_arguments(course: Course, micro_batch: int) -> dict:
+def single_rank_arguments(spec: RunSpec, micro_batch: int) -> dict:
     """Training arguments with dstrain's DeepSpeed config and optimiser, and examples grouped by length."""
     import deepspeed
 
-    config, train = course.config, course.config.train
+    config, train = spec.config, spec.config.train
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", LOCAL_SIZE="1")
@@ -30,7 +31,7 @@ def single_rank_arguments(course: Course, micro_batch: int) -> dict:
     deepspeed.init_distributed(backend)
 
     precision = choose_precision(train.precision, device)
-    width = course.method.architecture.config.hidden_size
+    width = spec.method.architecture.config.hidden_size
     ds_config = ds_config_for(config.deepspeed, train, precision, width)
     del ds_config["managed_gradient_accumulation"]  # the Trainer counts micro-batches itself
     ds_config.update(dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto"))

@@ -13,7 +13,7 @@ from measuring import machine
 from superni import short_tasks
 
 import dstrain
-from dstrain.cluster.site import Site
+from dstrain.scheduler.site import Site
 
 
 def main() -> None:

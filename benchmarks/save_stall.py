@@ -17,8 +17,8 @@ from pathlib import Path
 
 from measuring import machine
 
-from dstrain.cluster.launch import run_job
-from dstrain.cluster.rank import Job
+from dstrain.distributed.launch import run_job
+from dstrain.distributed.worker import Job
 
 
 def main() -> None:
@@ -45,18 +45,18 @@ def main() -> None:
 
 def time_saves(ranks, config: dict, saves: int) -> dict[str, list[float]]:
     from dstrain.config.schema import Config
-    from dstrain.training.assembly import assemble
-    from dstrain.training.attempt import Attempt
+    from dstrain.runs.saver import Saver
+    from dstrain.training.loading import load_train_module
     from dstrain.training.loop import Loop
     from dstrain.training.reporter import Reporter
-    from dstrain.training.saver import Saver
+    from dstrain.training.trainer import Trainer
 
-    attempt = Attempt(Config.parse(config), ranks)
+    attempt = Trainer(Config.parse(config), ranks)
     ranks.connect()
     ranks.from_main(attempt.folder.create)
-    learner = assemble(attempt.course, attempt.blueprint, attempt.ds_config, None, ranks)
-    saver = Saver(attempt.config.checkpoint, attempt.folder, attempt.record, learner, Reporter())
-    loop = Loop(attempt.course, learner, saver, Reporter())
+    train_module = load_train_module(attempt.spec, attempt.meta_model, attempt.ds_config, None, ranks)
+    saver = Saver(attempt.config.checkpoint, attempt.folder, attempt.record, train_module, Reporter())
+    loop = Loop(attempt.spec, train_module, saver, Reporter())
     native = attempt.folder.path / "native"
 
     stalls: dict[str, list[float]] = {"dstrain": [], "dstrain, until on disk": [], "deepspeed": []}
@@ -69,7 +69,7 @@ def time_saves(ranks, config: dict, saves: int) -> dict[str, list[float]]:
             saver.wait(must_succeed=True)
             stalls["dstrain, until on disk"].append(round(time.perf_counter() - started, 2))
         else:
-            learner.engine.deepspeed.save_checkpoint(native)
+            train_module.engine.deepspeed.save_checkpoint(native)
             stalls["deepspeed"].append(round(time.perf_counter() - started, 2))
             ranks.from_main(lambda: shutil.rmtree(native))
         os.sync()

@@ -11,7 +11,7 @@ import transformers
 from peers import StepClock, single_rank_arguments
 
 from dstrain.config.loading import load_config
-from dstrain.training.setup import plan_course
+from dstrain.training.spec import build_run_spec
 
 DEFAULT_MICRO_BATCH = 8
 
@@ -19,22 +19,22 @@ DEFAULT_MICRO_BATCH = 8
 def main(config_path: str, setting: str, steps_path: str) -> None:
     # On a CPU the Trainer allows bf16 only with `use_cpu`, which would turn DeepSpeed off.
     transformers.training_args.is_torch_bf16_gpu_available = lambda: True
-    course = plan_course(load_config(config_path))
-    examples = [course.train[index] for index in range(len(course.train))]
+    spec = build_run_spec(load_config(config_path))
+    examples = [spec.train[index] for index in range(len(spec.train))]
     style, _, size = setting.partition(":")
-    arguments = single_rank_arguments(course, int(size or DEFAULT_MICRO_BATCH))
-    arguments["max_steps"] = course.schedule.steps
+    arguments = single_rank_arguments(spec, int(size or DEFAULT_MICRO_BATCH))
+    arguments["max_steps"] = spec.schedule.steps
     # The rows come in the order that length grouping gives them in the whole data set.
     arguments["train_sampling_strategy"] = "sequential" if style == "grouped" else "random"
-    if course.method.architecture.family == "causal":
-        trainer, count_tokens = sft_trainer(course, examples, style, arguments)
+    if spec.method.architecture.family == "causal":
+        trainer, count_tokens = sft_trainer(spec, examples, style, arguments)
     else:
-        trainer, count_tokens = seq2seq_trainer(course, examples, arguments)
+        trainer, count_tokens = seq2seq_trainer(spec, examples, arguments)
     StepClock(steps_path).attach(trainer, count_tokens)
     trainer.train()
 
 
-def sft_trainer(course, examples, style, arguments):
+def sft_trainer(spec, examples, style, arguments):
     import trl
 
     if style != "default":
@@ -42,15 +42,15 @@ def sft_trainer(course, examples, style, arguments):
     if style == "padding_free":
         arguments |= {"padding_free": True, "max_length": None}
     if style == "packed":  # rows of max_length, and as many tokens in a step as the others have
-        row_length = course.method.max_length
-        rows_in_step = np.mean([len(e) for e in examples]) * course.config.train.batch_size / row_length
+        row_length = spec.method.max_length
+        rows_in_step = np.mean([len(e) for e in examples]) * spec.config.train.batch_size / row_length
         micro_batches = max(1, round(rows_in_step / arguments["per_device_train_batch_size"]))
         arguments |= {"packing": True, "max_length": row_length, "gradient_accumulation_steps": micro_batches}
     rows = [
         {"input_ids": e.ids.tolist(), "labels": np.where(e.answer, e.ids, -100).tolist()} for e in examples
     ]
     trainer = trl.SFTTrainer(
-        model=course.config.model.name,
+        model=spec.config.model.name,
         args=trl.SFTConfig(**arguments),
         train_dataset=datasets.Dataset.from_list(rows),
     )
@@ -65,11 +65,11 @@ def sft_trainer(course, examples, style, arguments):
     return trainer, count_tokens
 
 
-def seq2seq_trainer(course, examples, arguments):
+def seq2seq_trainer(spec, examples, arguments):
     rows = [{"input_ids": e.ids[~e.answer].tolist(), "labels": e.ids[e.answer].tolist()} for e in examples]
     training_arguments = transformers.Seq2SeqTrainingArguments(**arguments)
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(course.config.model.name)
-    collate = transformers.DataCollatorForSeq2Seq(course.method.architecture.tokenizer.stock, model)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(spec.config.model.name)
+    collate = transformers.DataCollatorForSeq2Seq(spec.method.architecture.tokenizer.stock, model)
     trainer = transformers.Seq2SeqTrainer(
         model, training_arguments, collate, datasets.Dataset.from_list(rows)
     )

@@ -22,7 +22,7 @@ import numpy as np
 from measuring import ALLOCATOR, dstrain_command, machine, read_lines, run_measured, tokens_per_second
 
 from dstrain.config.loading import dump_config, load_config
-from dstrain.training.setup import plan_course
+from dstrain.training.spec import build_run_spec
 
 SORTED_STEPS = 50
 """`group_by_length` sorts the examples of this many steps at a time."""
@@ -58,15 +58,15 @@ def write_config(scratch: Path, options: argparse.Namespace) -> Path:
             "precision": options.precision,
         },
     }
-    rows = typical_rows(plan_course(load_config(values)), options.steps, options.batch_size)
+    rows = typical_rows(build_run_spec(load_config(values)), options.steps, options.batch_size)
     (scratch / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     config = load_config(values, [f"data.train={scratch / 'rows.jsonl'}"])
     (scratch / "config.yaml").write_text(dump_config(config))
     return scratch / "config.yaml"
 
 
-def typical_rows(course, steps: int, batch_size: int) -> list[dict[str, str]]:
-    corpus, causal = course.train, course.method.architecture.family == "causal"
+def typical_rows(spec, steps: int, batch_size: int) -> list[dict[str, str]]:
+    corpus, causal = spec.train, spec.method.architecture.family == "causal"
     pool = range(min(len(corpus), SORTED_STEPS * batch_size))
     order = sorted(pool, key=lambda i: len(corpus[i]) if causal else np.sum(~corpus[i].answer))
     starts = [round((step + 0.5) / steps * len(order)) - batch_size // 2 for step in range(steps)]

@@ -20,10 +20,11 @@ from measuring import UnbackedMemory, dstrain_command, machine, read_lines
 
 from dstrain import recipes
 from dstrain.methods.diffusion.method import Diffusion
-from dstrain.models.architecture import load_architecture
-from dstrain.models.building import draw_blueprint
-from dstrain.models.export_format import Description, write_export
-from dstrain.planning.stand_ins import MadeUpWeights
+from dstrain.models.hf.architecture import load_architecture
+from dstrain.models.hf.export_format import write_export
+from dstrain.models.hf.export_info import ExportInfo
+from dstrain.models.meta_model import build_meta_model
+from dstrain.planning.synthetic import SyntheticWeights
 
 LOADED = "XL_ROUND_TRIP_LOADED"
 
@@ -55,8 +56,8 @@ def write_inputs(folder: Path) -> Path:
     (sizes / "config.json").write_text(json.dumps(recipes.architecture("facebook/xlm-roberta-xl")))
     transformers.AutoTokenizer.from_pretrained("FacebookAI/xlm-roberta-base").save_pretrained(sizes)
     architecture = load_architecture(str(sizes))
-    weights = MadeUpWeights(draw_blueprint(architecture, None, dict).weights.shapes)
-    about = Description(method={"name": "diffusion"}, max_length=32, step=0, base_model="none")
+    weights = SyntheticWeights(build_meta_model(architecture, None, dict).weights.shapes)
+    about = ExportInfo(method={"name": "diffusion"}, max_length=32, step=0, base_model="none")
     write_export(folder / "base", architecture, weights, about, torch.bfloat16)
 
     row = {"prompt": "Der Hund schläft im Garten.", "response": "The dog sleeps in the garden."}

@@ -11,7 +11,7 @@ import sys
 import torch
 
 import dstrain
-from dstrain.cluster.site import Site
+from dstrain.scheduler.site import Site
 
 RECIPE = "diffusion-xlmr-xl"
 STEP = ["train.batch_size=8", "train.micro_batch_tokens=4096", "train.precision=auto"]

@@ -7,24 +7,24 @@ dstrain.load(outcome.model).generate(["Guten Morgen!"])
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from dstrain.errors import DstrainError, UserError
+from dstrain.moved import OldNames
 
 if TYPE_CHECKING:
-    from dstrain.jobs.add_expert import add_expert
-    from dstrain.jobs.bench import bench
-    from dstrain.jobs.evaluate import evaluate
-    from dstrain.jobs.export import export
-    from dstrain.jobs.generate import generate
-    from dstrain.jobs.load import load
-    from dstrain.jobs.merge import merge
-    from dstrain.jobs.plan import plan
-    from dstrain.jobs.report import report
-    from dstrain.jobs.route import route
-    from dstrain.jobs.status import status
-    from dstrain.jobs.train import train
-    from dstrain.jobs.train_experts import train_experts
+    from dstrain.api.bench import bench
+    from dstrain.api.evaluate import evaluate
+    from dstrain.api.experts import add_expert, route
+    from dstrain.api.export import export
+    from dstrain.api.generate import generate
+    from dstrain.api.load import load
+    from dstrain.api.merge import merge
+    from dstrain.api.plan import plan
+    from dstrain.api.report import report
+    from dstrain.api.status import status
+    from dstrain.api.train import train, train_experts
 
 __all__ = [
     "DstrainError",
@@ -44,9 +44,14 @@ __all__ = [
     "train_experts",
 ]
 
+__version__ = "0.2.0.dev0"
+
+sys.meta_path.insert(0, OldNames)
+
 
 def __getattr__(name: str) -> Any:
-    """Import a job at its first use, so that `import dstrain` does not wait for PyTorch."""
+    """Import a function at its first use, so that `import dstrain` does not wait for PyTorch."""
     if name in __all__:
-        return getattr(importlib.import_module(f"dstrain.jobs.{name}"), name)
+        module = {"add_expert": "experts", "route": "experts", "train_experts": "train"}.get(name, name)
+        return getattr(importlib.import_module(f"dstrain.api.{module}"), name)
     raise AttributeError(f"module 'dstrain' has no attribute '{name}'")

@@ -2,7 +2,8 @@
 
 import difflib
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -47,3 +48,14 @@ def similar_path(missing: str | Path) -> str:
 def first_line(error: BaseException) -> str:
     """The gist of a library's exception, for quoting in a message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+@contextmanager
+def explaining_os_error(
+    failure: str, kind: type[DstrainError] = DstrainError, advice: str = ""
+) -> Iterator[None]:
+    """Turn an `OSError` in the block into the message "`failure`: its cause. `advice`"."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{failure}: {error.strerror or error}. {advice}".rstrip()) from None

@@ -9,7 +9,7 @@ from hypothesis import settings
 
 from dstrain.config.loading import load_config
 from tests import tiny, tiny_lms
-from tests.experts.shelf import save_embedder
+from tests.experts.samples import save_embedder
 from tests.forking import forked_ranks
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -98,7 +98,8 @@ def messages():
     lines = []
     handler = logging.Handler()
     handler.emit = lambda record: lines.append(record.getMessage())
-    loggers = [logging.getLogger(f"dstrain.{layer}") for layer in ("jobs", "training", "methods", "models")]
+    layers = ("api", "preflight", "inference", "training", "runs", "methods", "models")
+    loggers = [logging.getLogger(f"dstrain.{layer}") for layer in layers]
     for logger in loggers:
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)

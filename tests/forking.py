@@ -9,10 +9,10 @@ from multiprocessing import forkserver
 from multiprocessing.connection import Connection
 from unittest import mock
 
-from dstrain.cluster import local
+from dstrain.distributed import local
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_PRELOADED = ["dstrain.training.attempt", "transformers.modeling_utils", "peft", "deepspeed"]
+_PRELOADED = ["dstrain.training.trainer", "transformers.modeling_utils", "peft", "deepspeed"]
 _READ_AT_IMPORT = {
     "DS_ACCELERATOR": "cpu",
     "OMP_NUM_THREADS": "1",  # a pool of threads would not survive the fork

@@ -9,16 +9,16 @@ from unittest import mock
 
 import torch.distributed as dist
 
-from dstrain.cluster.identity import Identity
-from dstrain.cluster.launch import run_job
-from dstrain.cluster.rank import Job
-from dstrain.cluster.ranks import Ranks
-from dstrain.cluster.signals import Signals
-from dstrain.cluster.watchdog import Watchdog
 from dstrain.config.loading import load_config
 from dstrain.config.schema import Config
-from dstrain.training.attempt import Attempt
+from dstrain.distributed.identity import Identity
+from dstrain.distributed.launch import run_job
+from dstrain.distributed.ranks import Ranks
+from dstrain.distributed.signals import Signals
+from dstrain.distributed.watchdog import Watchdog
+from dstrain.distributed.worker import Job
 from dstrain.training.outcome import Outcome
+from dstrain.training.trainer import Trainer
 
 DSTRAIN = [sys.executable, "-m", "dstrain"]
 
@@ -33,7 +33,7 @@ def dstrain(*arguments, **options):
 def train_here(config, *overrides, accept_changes=False):
     """Train on one rank, which is the test's own process."""
     with mock.patch.dict(os.environ):
-        return Attempt(load_config(config, overrides).anchored(), only_rank()).run(accept_changes)
+        return Trainer(load_config(config, overrides).anchored(), only_rank()).run(accept_changes)
 
 
 def train_each(configs, ranks):
@@ -45,7 +45,7 @@ def train_each(configs, ranks):
 
 
 def on_each_rank(ranks, configs):
-    return [asdict(Attempt(Config.parse(config), ranks).run(accept_changes=False)) for config in configs]
+    return [asdict(Trainer(Config.parse(config), ranks).run(accept_changes=False)) for config in configs]
 
 
 @cache

@@ -3,11 +3,11 @@
 import torch
 
 from dstrain.methods.registry import create_method
-from dstrain.models.architecture import load_architecture
-from dstrain.training.setup import base_blueprint, base_files
+from dstrain.models.hf.architecture import load_architecture
+from dstrain.runs.base_model import base_files, base_meta_model
 
 
 def untrained(config, device="cpu", dtype=torch.float32):
     method = create_method(config.method, load_architecture(config.model.name), config.data.max_length)
-    blueprint = base_blueprint(config, method, base_files(config.model))
-    return method, blueprint.replica(torch.device(device), dtype)
+    meta_model = base_meta_model(config, method, base_files(config.model))
+    return method, meta_model.replica(torch.device(device), dtype)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from dstrain.engine.manifest import read_manifest
-from dstrain.engine.shards import Checkpoint
+from dstrain.checkpoint.shards import Checkpoint
+from dstrain.runs.folder import open_run
+from dstrain.runs.jsonl import read_jsonl
 from dstrain.storage.tensors import read_whole
-from dstrain.training.run_folder import open_run, read_journal
 
 
 def philox(seed, *counter):
@@ -58,12 +58,12 @@ def saved_tensors(run, kind="weight", step=None):
     """The whole tensors in a run's checkpoint, by default its last."""
     folder = open_run(run)
     path = folder.checkpoint(step or folder.checkpoint_steps()[-1])
-    source = Checkpoint(path, read_manifest(path)).source(kind)
+    source = Checkpoint.open(path).source(kind)
     return {name: read_whole(source, name).clone() for name in source.shapes}
 
 
 def logged(run, key):
-    return [line.get(key) for line in read_journal(open_run(run).metrics)]
+    return [line.get(key) for line in read_jsonl(open_run(run).metrics)]
 
 
 def assert_close_overall(actual, expected, tolerance=1e-4):

@@ -1,10 +1,15 @@
-"""The `dstrain` command. Each module here parses, calls a job and prints; slow imports wait for the call."""
+"""The `dstrain` command.
+
+Each module here parses its options, calls `dstrain.api` and prints. Slow imports wait for that call.
+"""
 
 import os
 import sys
+from typing import Annotated
 
 import typer
 
+from dstrain import __version__
 from dstrain.cli.bench import bench
 from dstrain.cli.doctor import doctor
 from dstrain.cli.evaluate import evaluate
@@ -19,9 +24,9 @@ from dstrain.cli.report import report
 from dstrain.cli.status import status
 from dstrain.cli.submit import SubmitCommand, submit
 from dstrain.cli.train import train
-from dstrain.cluster.identity import without_launcher_arguments
-from dstrain.cluster.output import show_messages
-from dstrain.cluster.signals import hold_warnings
+from dstrain.distributed.console import show_messages
+from dstrain.distributed.identity import without_launcher_arguments
+from dstrain.distributed.signals import block_time_limit_signals
 from dstrain.errors import DstrainError
 
 app = typer.Typer(
@@ -47,8 +52,23 @@ app.command()(recipes)
 app.command()(doctor)
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"dstrain {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
-    hold_warnings()
+    block_time_limit_signals()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     show_messages()

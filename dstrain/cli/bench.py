@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from dstrain.cli.leaving import leaving_if_interrupted
+from dstrain.cli.exiting import exiting_on_signal
 from dstrain.cli.options import (
     AsJson,
     ConfigArgument,
@@ -45,10 +45,10 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Time a few training steps: tokens/s, MFU, peak memory and where the time goes. Saves no run."""
-    from dstrain.cluster.identity import is_speaker
-    from dstrain.jobs.bench import bench
+    from dstrain.api.bench import bench
+    from dstrain.distributed.identity import is_main_process
 
-    with leaving_if_interrupted():
+    with exiting_on_signal():
         result = bench(
             config,
             overrides or (),
@@ -61,7 +61,7 @@ def bench(
             response_tokens=response_tokens,
             trace=trace,
         )
-    if is_speaker():
+    if is_main_process():
         print(json.dumps(result) if as_json else "\n".join(_lines(result)))
 
 

@@ -14,11 +14,11 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Check devices, collectives, storage and kernels, here or under srun. Exits with 1 on a fault."""
-    from dstrain.cluster.identity import is_speaker
-    from dstrain.jobs.doctor import doctor
+    from dstrain.api.doctor import doctor
+    from dstrain.distributed.identity import is_main_process
 
     diagnosis = doctor(output, ranks=ranks)
-    if not is_speaker():
+    if not is_main_process():
         return  # with 0, or the launcher might end the speaker before it has spoken
     if as_json:
         findings = [finding._asdict() for finding in diagnosis.findings]

@@ -53,8 +53,8 @@ def evaluate(
     decoding: dict[str, Any],
 ) -> None:
     """Score a model's answers, and print one JSON object keyed by metric."""
+    from dstrain.api.evaluate import evaluate, evaluate_predictions
     from dstrain.config.loading import parse_assignments
-    from dstrain.jobs.evaluate import evaluate, evaluate_predictions
 
     names = [name.strip().lower() for name in metrics.split(",")]
     for_a_model = (

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from dstrain.cli import options
 from dstrain.cli.decoding import with_decoding_options
-from dstrain.cli.leaving import leaving_if_interrupted
+from dstrain.cli.exiting import exiting_on_signal
 from dstrain.config.experts import KEYS, QUERIES, TRIALS
 from dstrain.errors import UserError
 
@@ -33,20 +33,20 @@ def train(
     ] = False,
 ) -> None:
     """Fill the library in the config's output folder with an expert for each task, or go on filling it."""
-    from dstrain.cluster.identity import is_speaker
-    from dstrain.jobs.train_experts import train_experts
+    from dstrain.api.train import train_experts
+    from dstrain.distributed.identity import is_main_process
 
-    with leaving_if_interrupted():
-        filled = train_experts(
+    with exiting_on_signal():
+        outcome = train_experts(
             config, overrides or (), ranks=ranks, index=index, accept_changes=accept_changes
         )
-    if is_speaker():
-        counts = len(filled.trained), len(filled.skipped), len(filled.unfinished)
+    if is_main_process():
+        counts = len(outcome.trained), len(outcome.skipped), len(outcome.unfinished)
         print("Experts: {} trained, {} already there, {} unfinished.".format(*counts), file=sys.stderr)
-    if filled.signal:
-        raise typer.Exit(128 + filled.signal)
-    if is_speaker():
-        print(filled.library)
+    if outcome.signal:
+        raise typer.Exit(128 + outcome.signal)
+    if is_main_process():
+        print(outcome.library)
 
 
 @experts.command("list")
@@ -85,8 +85,8 @@ def add(
     embedder: Annotated[str | None, Option(help="For a new library.  [default: all-MiniLM-L6-v2]")] = None,
 ) -> None:
     """Copy a finished model or adapter into a library, which is made if there is none."""
+    from dstrain.api.experts import add_expert
     from dstrain.experts.library import library_at
-    from dstrain.jobs.add_expert import add_expert
 
     source = options.source(data, data_options)
     expert = add_expert(library, model, source, name=name, keys=keys, base=base, embedder=embedder)
@@ -109,7 +109,7 @@ def route(
     queries: Annotated[int, Option(min=1, help="How many rows vote.")] = QUERIES,
 ) -> None:
     """Print the expert that retrieval chooses, and the votes, as one JSON object."""
-    from dstrain.jobs.route import route
+    from dstrain.api.experts import route
 
     print(json.dumps(route(library, options.source(data, data_options), queries=queries), ensure_ascii=False))
 
@@ -141,7 +141,7 @@ def merge(
 ) -> None:
     """Add up experts' task vectors, and print the weights as JSON."""
     numbers = None if weights is None else _numbers(weights)
-    from dstrain.jobs.merge import merge
+    from dstrain.api.merge import merge
 
     result = merge(
         list(models),

@@ -19,7 +19,7 @@ def export(
     merge: Annotated[bool, Option("--merge", help="Fold the run's adapter into its base model.")] = False,
 ) -> None:
     """Write a Hugging Face folder from a checkpoint. It needs no GPU and no network."""
-    from dstrain.jobs.export import export
+    from dstrain.api.export import export
 
     print(
         export(run, output, step=step, dtype=dtype, shard_bytes=int(shard_gb * 1e9), base=base, merge=merge)

@@ -5,8 +5,8 @@ from typer import Argument, Option
 
 from dstrain.cli import options
 from dstrain.cli.decoding import with_decoding_options
-from dstrain.cluster.identity import is_speaker
 from dstrain.config.experts import QUERIES
+from dstrain.distributed.identity import is_main_process
 from dstrain.errors import UserError
 
 
@@ -34,7 +34,7 @@ def generate(
     """Answer a prompt, or every row of a file."""
     if (prompt is None) == (source is None) or (prompt is not None and output):
         raise UserError("Give either --prompt TEXT, or --input FILE with --output FILE.")
-    from dstrain.jobs.generate import generate, generate_one
+    from dstrain.api.generate import generate, generate_one
 
     inference: dict[str, Any] = {"precision": precision, "batch_tokens": batch_tokens}
     inference |= {"decoding": decoding, "keep_steps": show_steps}
@@ -43,7 +43,7 @@ def generate(
         rows = generate(model, options.source(source, data_options), output, ranks=ranks, **inference)
         for row in [] if output else rows:
             print(json.dumps(row, ensure_ascii=False))
-    elif prompt is not None and is_speaker():
+    elif prompt is not None and is_main_process():
         answer = generate_one(model, prompt, **inference)
         for number, text in enumerate(answer["steps"], 1):
             print(f"step {number:>2}  {text}")

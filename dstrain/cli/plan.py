@@ -39,13 +39,13 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Say whether a job fits in memory, and how long it will take. Loads no weights."""
-    from dstrain.cluster.site import load_site
+    from dstrain.scheduler.site import load_site
 
     shape = {"nodes": nodes, "gpus_per_node": gpus_per_node, "tasks_per_node": tasks_per_node}
     settings = load_site(site, {**shape, "gpu_memory": gpu_memory, "mem": mem})
 
-    from dstrain.jobs.plan import plan
-    from dstrain.planning.page import page
+    from dstrain.api.plan import plan
+    from dstrain.planning.text import page
 
     result = plan(
         config,

@@ -3,11 +3,11 @@ from dstrain.cli.options import ConfigArgument, Overrides
 
 def prepare(config: ConfigArgument, overrides: Overrides = None) -> None:
     """Tokenise the data and fetch the model, so that a job starts at once and needs no network."""
-    from dstrain.jobs.prepare import prepare
+    from dstrain.api.prepare import prepare
 
     prepared = prepare(config, overrides or ())
-    print(f"train: {prepared.course.train.summary}")
-    if prepared.course.valid:
-        print(f"valid: {prepared.course.valid.summary}")
+    print(f"train: {prepared.spec.train.summary}")
+    if prepared.spec.valid:
+        print(f"valid: {prepared.spec.valid.summary}")
     print(f"cache: {prepared.cache}")
     print(f"model: {prepared.model}")

@@ -16,8 +16,8 @@ def preview(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show what would be trained on: examples, their loss weights and statistics. Loads no weights."""
+    from dstrain.api.preview import preview
     from dstrain.cli.preview_page import print_preview
-    from dstrain.jobs.preview import preview
 
     found = preview(config, overrides or (), examples=examples, ranks=ranks)
     if as_json:

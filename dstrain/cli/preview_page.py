@@ -9,7 +9,7 @@ from itertools import groupby
 from rich.console import Console
 from rich.text import Text
 
-from dstrain.jobs.preview import Lengths, Preview, Sample, SourceReport, Steps
+from dstrain.preflight.preview import Lengths, Preview, Sample, SourceReport, Steps
 
 Line = str | Text
 

@@ -10,6 +10,6 @@ def report(
     ] = None,
 ) -> None:
     """Write one self-contained HTML page of curves, samples and settings, and print its path."""
-    from dstrain.jobs.report import report
+    from dstrain.api.report import report
 
     print(report(*runs, output=output))

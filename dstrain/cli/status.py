@@ -8,7 +8,7 @@ import typer
 from dstrain.cli.options import RunArgument
 
 if TYPE_CHECKING:
-    from dstrain.jobs.status import Status
+    from dstrain.api.status import Status
 
 
 def status(
@@ -19,7 +19,7 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show a run's progress and checkpoints. Exits with 1 if a checkpoint is damaged."""
-    from dstrain.jobs.status import status
+    from dstrain.api.status import status
 
     found = status(run, verify=verify)
     print(json.dumps(asdict(found)) if as_json else "\n".join(_lines(found, verify)))

@@ -79,8 +79,8 @@ def submit(
     dry_run: Annotated[bool, Option("--dry-run", help="Print the script, and queue nothing.")] = False,
 ) -> None:
     """Queue a run on Slurm. It saves before each time limit, and requeues itself until it has finished."""
-    from dstrain.cluster.site import Site, load_site
-    from dstrain.jobs.submit import submit, submit_command
+    from dstrain.api.submit import submit, submit_command
+    from dstrain.scheduler.site import Site, load_site
 
     settings = load_site(site, {name: context.params[name] for name in Site.model_fields})
     command = context.meta[_QUEUED]

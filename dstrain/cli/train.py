@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from dstrain.cli.leaving import leaving_if_interrupted
+from dstrain.cli.exiting import exiting_on_signal
 from dstrain.cli.options import ConfigArgument, Overrides, Ranks
 
 
@@ -15,12 +15,12 @@ def train(
     ] = False,
 ) -> None:
     """Train, or continue the run in the config's output folder."""
-    from dstrain.cluster.identity import is_speaker
-    from dstrain.jobs.train import train
+    from dstrain.api.train import train
+    from dstrain.distributed.identity import is_main_process
 
-    with leaving_if_interrupted():
+    with exiting_on_signal():
         outcome = train(config, overrides or (), ranks=ranks, accept_changes=accept_changes)
     if outcome.signal:
         raise typer.Exit(128 + outcome.signal)  # a script must not take a stopped run for a finished one
-    if outcome.model and is_speaker():
+    if outcome.model and is_main_process():
         print(outcome.model)

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
-from pydantic_core import ErrorDetails
 
 from dstrain.errors import UserError, did_you_mean
 
@@ -31,7 +30,7 @@ class Settings(BaseModel):
             raise UserError(_explain(cls, problem, section)) from None
 
 
-def _explain(root: type[Settings], problem: ErrorDetails, section: str) -> str:
+def _explain(root: type[Settings], problem: Mapping[str, Any], section: str) -> str:
     path = [str(part) for part in problem["loc"]]
     prefix = f"{section}." if section else ""
     key = (prefix + ".".join(path)).rstrip(".")

@@ -8,7 +8,7 @@ from dstrain.data.corpus import Corpus
 from dstrain.errors import UserError
 
 
-class Order:
+class ExampleOrder:
     """Shuffles each epoch afresh and cuts it into steps of so many examples, or so many tokens.
 
     In a weighted mixture an epoch takes its quota from each source, going on where the last epoch stopped,

@@ -20,8 +20,8 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from dstrain.cluster.ranks import Ranks
 from dstrain.data.packing import runs_within
+from dstrain.distributed.ranks import Ranks
 from dstrain.engine.collectives import Gather, joined
 from dstrain.engine.ds_config import Buffers
 from dstrain.engine.units import gather_units

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from dstrain.cluster.ranks import Ranks
+from dstrain.checkpoint.shards import MOMENTS, WEIGHT, Checkpoint, Snapshot, shard_range
 from dstrain.config.schema import TrainConfig
-from dstrain.engine import shortcuts
+from dstrain.distributed.ranks import Ranks
+from dstrain.engine import internals
 from dstrain.engine.collectives import Reducer
 from dstrain.engine.ds_config import Buffers, DeepSpeedConfig, for_the_update
 from dstrain.engine.linear import use_faster_matmuls
-from dstrain.engine.shards import MOMENTS, WEIGHT, Checkpoint, Snapshot, shard_range
 from dstrain.errors import UserError
 from dstrain.kernels.sdpa import without_cudnn_attention
 from dstrain.storage.tensors import DTYPES, TensorSource
@@ -184,10 +184,10 @@ def start_engine(
         model=_Trained(trained), optimizer=_adamw(trained, train), config=own_config, dist_init_required=False
     )
     if not started.optimizer.offload_optimizer:
-        shortcuts.add_gradients_by_bucket(started.optimizer)
-        shortcuts.take_one_norm(started.optimizer)
-        shortcuts.clip_within_the_update(started.optimizer)
-        shortcuts.update_from_gradients_in_place(started.optimizer)
+        internals.add_gradients_by_bucket(started.optimizer)
+        internals.take_one_norm(started.optimizer)
+        internals.clip_within_the_update(started.optimizer)
+        internals.update_from_gradients_in_place(started.optimizer)
     engine = Engine(started, network, parameters, buffers, ranks)
     if dtype != torch.float32:
         engine.load_master_weights(weights)

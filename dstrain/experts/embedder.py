@@ -10,7 +10,7 @@ import numpy as np
 from dstrain.config.experts import EMBEDDER
 from dstrain.config.schema import anchor
 from dstrain.errors import UserError, first_line
-from dstrain.experts.library import Base, EmbedderMark, Library, Manifest
+from dstrain.experts.library import BaseRecord, EmbedderRecord, Library, Manifest
 from dstrain.extras import require
 
 _SIGNED_TEXT = "Answer Choices: None, Instance: Which model is this?"
@@ -39,8 +39,8 @@ class Embedder:
         return self._model.encode(list(texts), show_progress_bar=False).astype(np.float32)
 
     @cached_property
-    def mark(self) -> EmbedderMark:
-        return EmbedderMark(name=self.name, signature=self([_SIGNED_TEXT])[0, :_SIGNATURE_LENGTH].tolist())
+    def mark(self) -> EmbedderRecord:
+        return EmbedderRecord(name=self.name, signature=self([_SIGNED_TEXT])[0, :_SIGNATURE_LENGTH].tolist())
 
     def check(self, library: Library) -> None:
         theirs = library.manifest.embedder
@@ -52,7 +52,7 @@ class Embedder:
                 f"{library.path}. Use that embedder as it was, or another library."
             )
 
-    def join(self, library: Library, base: Base, owner: str) -> None:
+    def join(self, library: Library, base: BaseRecord, owner: str) -> None:
         """Create the library for this embedder and the base of `owner`, or check that it is theirs."""
         library.create(Manifest(base=base, embedder=self.mark))
         library.check_base(base.fingerprint, owner)

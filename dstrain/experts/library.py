@@ -24,9 +24,9 @@ from safetensors.numpy import load_file, save
 from dstrain.config.experts import LIBRARY_MARKER
 from dstrain.config.loading import read_yaml
 from dstrain.errors import DstrainError, UserError, did_you_mean, first_line
+from dstrain.runs.folder import RunFolder
+from dstrain.runs.lock import live_holder
 from dstrain.storage import atomic
-from dstrain.training.lock import live_holder
-from dstrain.training.run_folder import RunFolder
 
 FORMAT_VERSION = 1
 
@@ -37,13 +37,13 @@ _ABOUT = "expert.json"
 _KEYS = "keys.safetensors"
 
 
-class Base(BaseModel):
+class BaseRecord(BaseModel):
     name: str
     revision: str | None = None
     fingerprint: str
 
 
-class EmbedderMark(BaseModel):
+class EmbedderRecord(BaseModel):
     name: str
     signature: list[float]
     """The start of its vector for a fixed text. Unlike a checksum, it also covers pooling and scaling."""
@@ -51,8 +51,8 @@ class EmbedderMark(BaseModel):
 
 class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
-    base: Base
-    embedder: EmbedderMark
+    base: BaseRecord
+    embedder: EmbedderRecord
 
 
 class Expert(BaseModel):
@@ -65,7 +65,7 @@ class Expert(BaseModel):
     data: str | None = None
 
 
-class Taken(UserError):
+class ExpertExists(UserError):
     """The library already has an expert of that name."""
 
 
@@ -166,8 +166,8 @@ class Library:
         finally:
             atomic.remove(partial)
 
-    def taken(self, name: str) -> Taken:
-        return Taken(f"{self.path} already has an expert {name!r}. Remove it, or choose another name.")
+    def taken(self, name: str) -> ExpertExists:
+        return ExpertExists(f"{self.path} already has an expert {name!r}. Remove it, or choose another name.")
 
     def remove(self, *names: str) -> None:
         """Their runs go too, so that training begins anew. If one name is wrong, none is removed."""

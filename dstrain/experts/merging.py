@@ -11,15 +11,16 @@ import xxhash
 
 from dstrain.config.adapter import AdapterConfig
 from dstrain.errors import UserError
-from dstrain.experts.candidate import Candidate, Foundation, check_alike
+from dstrain.experts.stored_model import PretrainedBase, StoredModel, check_alike
 from dstrain.experts.sums import WeightedSum, base_share, lora_sum, mean
 from dstrain.methods.registry import UNTUNED
-from dstrain.models.adapter_format import Adapter, write_adapter
-from dstrain.models.architecture import Architecture, load_architecture
-from dstrain.models.bottleneck import Bottlenecks
-from dstrain.models.export_format import Description, saved_heads, write_export
-from dstrain.models.hub import ModelName, fetch_description
-from dstrain.models.lora import Lora
+from dstrain.models.adapters.bottleneck import Bottlenecks
+from dstrain.models.adapters.files import Adapter, write_adapter
+from dstrain.models.adapters.lora import Lora
+from dstrain.models.hf.architecture import Architecture, load_architecture
+from dstrain.models.hf.export_format import saved_heads, write_export
+from dstrain.models.hf.export_info import ExportInfo
+from dstrain.models.hf.hub import ModelName, fetch_metadata
 from dstrain.storage.tensors import DTYPES, Overlay, TensorSource
 
 log = logging.getLogger(__name__)
@@ -30,20 +31,20 @@ class Merger:
 
     def __init__(self, names: Sequence[str], base: str | None, needs_base: bool) -> None:
         """Whole models whose weights add up to 1 do without their base, unless one is given."""
-        self.experts = list(map(Candidate.named, names))
+        self.experts = list(map(StoredModel.named, names))
         first = self.experts[0]
         self.kind, self.architecture = first.kind, load_architecture(first.name)
-        _check_kinship(self.experts, self.architecture)
-        self.foundation = Foundation.named(base) if base else None
+        _check_compatible(self.experts, self.architecture)
+        self.pretrained = PretrainedBase.named(base) if base else None
         if not base and (needs_base or first.adapter):
-            self.foundation = next(filter(None, map(Candidate.own_foundation, self.experts)), None)
-            if self.foundation is None:
+            self.pretrained = next(filter(None, map(StoredModel.own_base, self.experts)), None)
+            if self.pretrained is None:
                 raise UserError(
                     f"{first.name} does not say which model it was tuned from. Give that with --base, "
                     "or use weights that add up to 1."
                 )
-        for expert in self.experts if self.foundation else ():
-            expert.check_on(cast(Foundation, self.foundation))
+        for expert in self.experts if self.pretrained else ():
+            expert.check_on(cast(PretrainedBase, self.pretrained))
         self._wholes = [] if first.adapter else [expert.whole_weights() for expert in self.experts]
         self._heads = _heads(self.experts)
         for expert, weights in zip(self.experts, self._wholes, strict=False):
@@ -69,49 +70,49 @@ class Merger:
         if not self._wholes:
             return Overlay(*heads)
         if share := base_share(weights):
-            assert self.foundation
-            sources = [*self._wholes, self.foundation.blueprint.weights]
+            assert self.pretrained
+            sources = [*self._wholes, self.pretrained.meta_model.weights]
             return Overlay(WeightedSum(sources, [*weights, share]), *heads)
         return Overlay(WeightedSum(self._wholes, weights), *heads)
 
     def write(self, folder: Path, weights: Sequence[float], dtype: str | None) -> None:
-        description, others = self._description(weights), self.outside_adapter(weights)
+        info, others = self._export_info(weights), self.outside_adapter(weights)
         if self.kind == "full":
             stored = self.architecture.config.dtype or torch.float32
-            write_export(folder, self.architecture, others, description, DTYPES[dtype] if dtype else stored)
+            write_export(folder, self.architecture, others, info, DTYPES[dtype] if dtype else stored)
             return
-        assert self.foundation
-        adapter, base = self.adapter(weights), self.foundation.base
+        assert self.pretrained
+        adapter, base = self.adapter(weights), self.pretrained.base
         write_adapter(
             folder,
             self.architecture,
-            self.foundation.model,
+            self.pretrained.model,
             Overlay(adapter.in_network(), others),
             AdapterConfig(rank=adapter.rank) if isinstance(adapter, Lora) else adapter.config,
             ModelName(base.name, base.revision),
-            description,
+            info,
             DTYPES[dtype or "fp32"],
         )
 
-    def _description(self, weights: Sequence[float]) -> Description:
+    def _export_info(self, weights: Sequence[float]) -> ExportInfo:
         """The merge decodes as the first expert does."""
-        first, base = self.experts[0], self.foundation.base if self.foundation else None
+        first, base = self.experts[0], self.pretrained.base if self.pretrained else None
         values = {
             "method": UNTUNED[self.architecture.family],
             "max_length": self.architecture.checked_max_length(None),
             "base_model": first.name,
-            **(first.description.model_dump() if first.description else {}),
+            **(first.info.model_dump() if first.info else {}),
             **({"base_model": base.name, "base_fingerprint": base.fingerprint} if base else {}),
         }
-        trimmed = [expert.description and expert.description.kept_ids for expert in self.experts]
+        trimmed = [expert.info and expert.info.kept_ids for expert in self.experts]
         kept = sorted({token for ids in trimmed for token in ids or ()}) if all(trimmed) else None
         parts = [(expert.name, weight) for expert, weight in zip(self.experts, weights, strict=True)]
-        return Description.model_validate(
+        return ExportInfo.model_validate(
             values | {"step": 0, "training": None, "kept_ids": kept, "merged_from": parts}
         )
 
 
-def _check_kinship(experts: list[Candidate], architecture: Architecture) -> None:
+def _check_compatible(experts: list[StoredModel], architecture: Architecture) -> None:
     first, vocabulary = experts[0], _vocabulary(architecture)
     for other in experts[1:]:
         pair = f"{first.name} and {other.name}"
@@ -128,7 +129,7 @@ def _check_kinship(experts: list[Candidate], architecture: Architecture) -> None
         if _vocabulary(load_architecture(other.name)) != vocabulary:
             raise UserError(f"{pair} have different tokenizers, so they are not experts of one base model.")
     _check_same("base models", {expert.name: expert.base_fingerprint() for expert in experts})
-    methods = {expert.name: expert.description.method for expert in experts if expert.description}
+    methods = {expert.name: expert.info.method for expert in experts if expert.info}
     _check_same("methods", {name: method["name"] for name, method in methods.items()})
     if len({method.get("chat_template") for method in methods.values()}) > 1:
         log.warning(f"The experts learnt different chat templates. The merge takes that of {first.name}.")
@@ -146,9 +147,9 @@ def _vocabulary(architecture: Architecture) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(sorted(architecture.tokenizer.stock.get_vocab().items())).encode())
 
 
-def _heads(experts: list[Candidate]) -> list[TensorSource]:
+def _heads(experts: list[StoredModel]) -> list[TensorSource]:
     """Each expert's, or none. A base has no such heads, so they have no task vector."""
-    heads = [saved_heads(fetch_description(expert.name)) or Overlay() for expert in experts]
+    heads = [saved_heads(fetch_metadata(expert.name)) or Overlay() for expert in experts]
     for expert, own in zip(experts, heads, strict=True):
         check_alike(expert.name, own, experts[0].name, heads[0])
     return heads if heads[0].shapes else []

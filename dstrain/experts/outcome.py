@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass
-class Filled:
+class LibraryOutcome:
     library: str
     trained: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)

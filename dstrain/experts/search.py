@@ -10,13 +10,15 @@ _FIRST_STEP = 0.5
 _LAST_STEP = 1 / 32
 
 
-class Found(NamedTuple):
+class SearchResult(NamedTuple):
     weights: Weights
     cost: float
     trials: int
 
 
-def search(cost: Callable[[Weights], float], count: int, trials: int, as_shares: bool = False) -> Found:
+def search(
+    cost: Callable[[Weights], float], count: int, trials: int, as_shares: bool = False
+) -> SearchResult:
     """The non-negative weights of the lowest cost that a compass search meets, from the best usual choice.
 
     With `as_shares` they add up to 1.
@@ -38,7 +40,7 @@ def search(cost: Callable[[Weights], float], count: int, trials: int, as_shares:
         for place in range(count):
             best = best_after(_neighbours(best, place, step))
         step = step / 2 if best == start else step
-    return Found(best, tried[best], len(tried))
+    return SearchResult(best, tried[best], len(tried))
 
 
 def _usual_choices(count: int) -> Iterator[Weights]:

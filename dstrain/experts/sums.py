@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dstrain.models.lora import Lora
+from dstrain.models.adapters.lora import Lora
 from dstrain.storage.tensors import Shape, TensorSource, read_whole
 
 _PIECE = 1 << 22

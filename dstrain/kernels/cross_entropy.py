@@ -83,7 +83,7 @@ def linear_loss(
 
 
 def _fastest(device: torch.device) -> RowLoss:
-    return launch if usable("cross-entropy", self_check, device) else twin
+    return launch if usable("cross-entropy", self_check, device) else eager
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -180,7 +180,7 @@ def cap_in_place(logits: Tensor, softcap: float) -> Tensor:
     return slope
 
 
-def twin(
+def eager(
     logits: Tensor,
     targets: Tensor,
     target_weights: Tensor,
@@ -241,6 +241,6 @@ def self_check(device: torch.device) -> None:
     ):
         grad, expected_grad = (logits.to(device, dtype, copy=True) for _ in range(2))
         losses = launch(grad, targets, on_target, uniform, cap)
-        expected = twin(expected_grad, targets, on_target, uniform, cap)
+        expected = eager(expected_grad, targets, on_target, uniform, cap)
         torch.testing.assert_close(losses, expected, rtol=1e-4, atol=1e-4)
         torch.testing.assert_close(grad, expected_grad, rtol=tolerance, atol=1e-7)

@@ -41,7 +41,7 @@ def twice_differentiable_cross_entropy(
 ) -> Tensor:
     """`linear_cross_entropy` without label smoothing. It pays one more matmul for its second derivative."""
     if row_product is None:
-        row_product = launch if usable("cross-entropy Hessian", self_check, hidden.device) else twin
+        row_product = launch if usable("cross-entropy Hessian", self_check, hidden.device) else eager
     labels: dict[str, Any] = {"targets": targets, "token_weights": token_weights, "softcap": softcap}
     loss = partial(linear_cross_entropy, **labels, chunk_bytes=chunk_bytes)
     chunk_rows = max(1, chunk_bytes // (2 * len(weight) * weight.element_size()))  # z and u share the chunk
@@ -121,7 +121,7 @@ class _Gradient(torch.autograd.Function):
         return *scaled, grad_scale, *[None] * 4
 
 
-def twin(logits: Tensor, moves: Tensor, targets: Tensor, weights: Tensor, softcap: float | None) -> Tensor:
+def eager(logits: Tensor, moves: Tensor, targets: Tensor, weights: Tensor, softcap: float | None) -> Tensor:
     block = max(1, _CACHED_LOGITS // logits.shape[1] if logits.is_cpu else len(logits))
     blocks = zip(*(part.split(block) for part in (logits, moves, targets, weights)), strict=True)
     return torch.cat([_block_products(z, u, y[:, None], w[:, None], softcap) for z, u, y, w in blocks])
@@ -177,6 +177,6 @@ def self_check(device: torch.device) -> None:
     ):
         ours, expected = ([part.to(device, dtype, copy=True) for part in inputs] for _ in range(2))
         alignments = launch(ours[0], ours[1], targets, weights, cap)
-        right = twin(expected[0], expected[1], targets, weights, cap)
+        right = eager(expected[0], expected[1], targets, weights, cap)
         torch.testing.assert_close(alignments, right, rtol=1e-3, atol=1e-3)
         torch.testing.assert_close(ours, expected, rtol=tolerance, atol=1e-5)

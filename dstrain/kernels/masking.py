@@ -43,7 +43,7 @@ def mask_and_select(ids: Tensor, noise: Noise, mask_id: int, seed: int, step: in
     """On a GPU it makes no wait, so the caller can fetch the counts of several calls together."""
     if usable("masking", self_check, ids.device):
         return launch(ids, noise, mask_id, seed, step)
-    return select(*twin(ids, noise, mask_id, seed, step))
+    return select(*eager(ids, noise, mask_id, seed, step))
 
 
 def mask_tokens(ids: Tensor, noise: Noise, mask_id: int, seed: int, step: int) -> tuple[Tensor, Tensor]:
@@ -57,7 +57,7 @@ def select(noised: Tensor, weights: Tensor) -> Masked:
     return Masked(noised, weights, scored * is_scored[scored], is_scored.sum())
 
 
-def twin(ids: Tensor, noise: Noise, mask_id: int, seed: int, step: int) -> tuple[Tensor, Tensor]:
+def eager(ids: Tensor, noise: Noise, mask_id: int, seed: int, step: int) -> tuple[Tensor, Tensor]:
     steps = torch.full_like(ids, step)
     words = random_words(seed, steps, noise.example[noise.span], noise.position, noise.stream[noise.span])
     masked = noise.maskable & (words < noise.threshold[noise.span])
@@ -88,5 +88,5 @@ def self_check(device: torch.device) -> None:
     )
     on_device = Noise(*(part.to(device) for part in noise))
     results = launch(tokens.to(device), on_device, mask_id=3, seed=11, step=12)
-    expected = select(*twin(tokens, noise, mask_id=3, seed=11, step=12))
+    expected = select(*eager(tokens, noise, mask_id=3, seed=11, step=12))
     torch.testing.assert_close(results, expected, rtol=0, atol=0, check_device=False)

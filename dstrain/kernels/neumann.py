@@ -14,11 +14,11 @@ def advance(term: Tensor, correction: Tensor, product: Tensor, gamma: float, rep
 
     All three are flat, contiguous and fp32. Returns the new term's squared norm.
     """
-    path = launch if usable("Neumann", self_check, term.device) else twin
+    path = launch if usable("Neumann", self_check, term.device) else eager
     return path(term, correction, product, gamma, repeats)
 
 
-def twin(term: Tensor, correction: Tensor, product: Tensor, gamma: float, repeats: int) -> Tensor:
+def eager(term: Tensor, correction: Tensor, product: Tensor, gamma: float, repeats: int) -> Tensor:
     block, squares = _CACHED if term.is_cpu else 1 << 30, []
     for own, corrected, part in zip(*(x.split(block) for x in (term, correction, product)), strict=True):
         own.sub_(part, alpha=gamma)
@@ -46,5 +46,5 @@ def self_check(device: torch.device) -> None:
     vectors = torch.randn(3, 20_011, generator=torch.Generator().manual_seed(0))
     ours, expected = ([vector.to(device, copy=True) for vector in vectors] for _ in range(2))
     ours.append(launch(ours[0], ours[1], ours[2], 0.25, 3))
-    expected.append(twin(expected[0], expected[1], expected[2], 0.25, 3))
+    expected.append(eager(expected[0], expected[1], expected[2], 0.25, 3))
     torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-5)

@@ -27,7 +27,7 @@ def passes(name: str, check: SelfCheck, device: torch.device) -> bool:
     except Exception as error:  # no triton, no compiler, an old card or a wrong result: all mean the same
         log.warning(
             f"The {name} kernel failed its self-check on {device} ({explain(error)}). "
-            "Its slower PyTorch twin takes over, with the same results."
+            "Its slower eager form takes over, with the same results."
         )
         return False
     return True

@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dstrain.cluster.ranks import Ranks
 from dstrain.config.base import Settings
 from dstrain.config.data import DataConfig
 from dstrain.data.batches import MicroBatch
 from dstrain.data.corpus import Corpus, load_corpora
 from dstrain.data.example import Example
 from dstrain.data.tokens import Layout, Tokens
-from dstrain.engine.twin import Twin
+from dstrain.distributed.ranks import Ranks
+from dstrain.engine.hvp import ShardedHvp
 from dstrain.errors import UserError
-from dstrain.models.architecture import Architecture, Family
+from dstrain.models.hf.architecture import Architecture, Family
 
 
 class Term(NamedTuple):
@@ -71,10 +71,10 @@ class Sizes:
 
 
 @dataclass(frozen=True)
-class Stage:
+class MethodContext:
     """What a method needs to run passes of its own, apart from the loop's."""
 
-    twin: Twin
+    hvp: ShardedHvp
     ranks: Ranks
     seed: int
     micro_batches: Callable[[Sequence[Tokens], int], list[MicroBatch]]
@@ -144,11 +144,16 @@ class Method(ABC):
         return False
 
     @property
-    def needs_twin(self) -> bool:
+    def needs_hvp(self) -> bool:
         """Whether `start` is to be called with a twin, for gradients and Hessian-vector products."""
         return False
 
-    def start(self, stage: Stage) -> None:  # noqa: B027
+    @property
+    def needs_twin(self) -> bool:
+        """The older name of `needs_hvp`. The trainer reads this one, so a plug-in may override either."""
+        return self.needs_hvp
+
+    def start(self, context: MethodContext) -> None:  # noqa: B027
         """Called once the engine runs, and before `load_state`."""
 
     def before_step(self, examples: Sequence[Tokens], step: int) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 from dstrain.config.schema import MethodConfig
 from dstrain.errors import UserError, did_you_mean, first_line
 from dstrain.methods.base import Method
-from dstrain.models.architecture import Architecture
+from dstrain.models.hf.architecture import Architecture
 
 BUILT_IN = {
     "bilevel": "dstrain.methods.bilevel.method:Bilevel",

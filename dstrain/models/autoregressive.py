@@ -14,14 +14,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from dstrain.distributed.devices import to_device
 from dstrain.errors import UserError
 from dstrain.kernels.cross_entropy import linear_cross_entropy, token_cross_entropies
 from dstrain.kernels.cross_entropy_hessian import twice_differentiable_cross_entropy
 from dstrain.kernels.divergence import Head, cross_entropy_and_divergence
 from dstrain.kernels.sdpa import without_cudnn_attention
-from dstrain.models.architecture import Architecture
+from dstrain.models.attention.packing import Packing
+from dstrain.models.hf.architecture import Architecture
 from dstrain.models.network import Network
-from dstrain.models.packing import Packing, to_device
 
 log = logging.getLogger(__name__)
 

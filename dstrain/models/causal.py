@@ -3,10 +3,11 @@
 import transformers
 from torch import Tensor
 
-from dstrain.models import attention
-from dstrain.models.architecture import Architecture
+from dstrain.distributed.devices import to_device
+from dstrain.models.attention import packed
+from dstrain.models.attention.packing import Packing
 from dstrain.models.autoregressive import AutoregressiveNetwork, Padded, Perturbation, Predictions, perturbing
-from dstrain.models.packing import Packing, to_device
+from dstrain.models.hf.architecture import Architecture
 
 PACKED_TYPES = (
     "cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "olmo2",
@@ -29,7 +30,7 @@ class CausalNetwork(AutoregressiveNetwork):
 
     @classmethod
     def attention_for(cls, architecture: Architecture) -> str | None:
-        return None if cls.obstacle(architecture) else attention.IMPLEMENTATION
+        return None if cls.obstacle(architecture) else packed.IMPLEMENTATION
 
     def decode(self, embeddings: Tensor, packing: Packing) -> Tensor:
         """[tokens, width] -> [tokens, width], each example as if it were alone."""
@@ -37,7 +38,7 @@ class CausalNetwork(AutoregressiveNetwork):
             inputs_embeds=embeddings[None],
             position_ids=to_device(packing.position, self.device)[None],
             use_cache=False,
-            **attention.packed_arguments(packing),
+            **packed.packed_arguments(packing),
         )
         return output.last_hidden_state.squeeze(0)
 

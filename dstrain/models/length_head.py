@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dstrain.models.attention import attend
-from dstrain.models.packing import Packing, to_device
+from dstrain.distributed.devices import to_device
+from dstrain.models.attention.packed import attend
+from dstrain.models.attention.packing import Packing
 
 
 def span_means(states: Tensor, packing: Packing) -> Tensor:

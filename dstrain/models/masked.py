@@ -10,11 +10,12 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
+from dstrain.distributed.devices import to_device
 from dstrain.errors import UserError
-from dstrain.models.architecture import Architecture
-from dstrain.models.attention import Attention
+from dstrain.models.attention.packed import Attention
+from dstrain.models.attention.packing import Packing
+from dstrain.models.hf.architecture import Architecture
 from dstrain.models.network import Network
-from dstrain.models.packing import Packing, to_device
 
 
 def _roberta_features(model: Any, hidden: Tensor) -> Tensor:

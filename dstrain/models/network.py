@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dstrain.kernels.cross_entropy import linear_cross_entropy
-from dstrain.models import attention
-from dstrain.models.architecture import Architecture
-from dstrain.models.skeleton import parameter_aliases
+from dstrain.models.attention import packed
+from dstrain.models.hf.architecture import Architecture
+from dstrain.models.meta_device import parameter_aliases
 from dstrain.models.vocabulary import Vocabulary
 
 Result = TypeVar("Result")
@@ -61,7 +61,7 @@ class Network(nn.Module, ABC):
     @classmethod
     def attention_for(cls, architecture: Architecture) -> str | None:
         """The attention to build the model with, by its name in transformers. None is the model's own."""
-        return attention.IMPLEMENTATION
+        return packed.IMPLEMENTATION
 
     @abstractmethod
     def features(self, hidden: Tensor) -> Tensor:

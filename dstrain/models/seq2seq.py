@@ -5,11 +5,11 @@ from typing import Any
 import transformers
 from torch import Tensor
 
-from dstrain.models import biased_attention
-from dstrain.models.architecture import Architecture
+from dstrain.models.attention import t5
+from dstrain.models.attention.packing import Packing
+from dstrain.models.attention.t5 import BiasedAttention
 from dstrain.models.autoregressive import AutoregressiveNetwork, Padded, Perturbation, Predictions, perturbing
-from dstrain.models.biased_attention import Sight
-from dstrain.models.packing import Packing
+from dstrain.models.hf.architecture import Architecture
 
 PACKED_TYPES = ("mt5", "t5")
 """The tests compare each of these, packed, with its own forward pass on one example at a time."""
@@ -27,7 +27,7 @@ class Seq2SeqNetwork(AutoregressiveNetwork):
 
     @classmethod
     def attention_for(cls, architecture: Architecture) -> str | None:
-        return None if cls.obstacle(architecture) else biased_attention.IMPLEMENTATION
+        return None if cls.obstacle(architecture) else t5.IMPLEMENTATION
 
     def encode(self, embeddings: Tensor, packing: Packing) -> Tensor:
         """[tokens, width] -> [tokens, width], each source as if it were alone."""
@@ -35,8 +35,8 @@ class Seq2SeqNetwork(AutoregressiveNetwork):
 
     def decode(self, embeddings: Tensor, packing: Packing, encoded: Tensor, sources: Packing) -> Tensor:
         """As `encode`, for targets. Each sees its own past, and its own span of `encoded`."""
-        sight = biased_attention.across(packing, sources)
-        return _run_stack(self.model.decoder, embeddings, packing, encoded[None], sight)
+        attention = t5.across(packing, sources)
+        return _run_stack(self.model.decoder, embeddings, packing, encoded[None], attention)
 
     def features(self, hidden: Tensor) -> Tensor:
         config = self.architecture.config
@@ -72,12 +72,12 @@ def _run_stack(
     embeddings: Tensor,
     packing: Packing,
     encoded: Tensor | None = None,
-    cross: Sight | None = None,
+    cross: BiasedAttention | None = None,
 ) -> Tensor:
     """What T5's own stack does, but for building a bias of tokens x tokens."""
     compute_bias = stack.block[0].layer[0].SelfAttention.compute_bias
-    sight = biased_attention.within(packing, compute_bias, causal=stack.is_decoder)
+    attention = t5.within(packing, compute_bias, causal=stack.is_decoder)
     hidden = stack.dropout(embeddings[None])
     for block in stack.block:
-        hidden, *_ = block(hidden, None, sight, encoded, None, cross)
+        hidden, *_ = block(hidden, None, attention, encoded, None, cross)
     return stack.dropout(stack.final_layer_norm(hidden)).squeeze(0)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dstrain.planning.job import Cluster, Job
+from dstrain.planning.job import Cluster, PlannedJob
 
 _HOST_GB_PER_S = 10
 """Between a GPU and its host, and through AdamW on the host's cores."""
@@ -30,12 +30,12 @@ class Rates:
         return cls(tflops or 150, gb_per_s or (_GB_PER_S_IN_A_NODE if cluster.nodes == 1 else 50))
 
 
-def communicated_bytes(job: Job) -> int:
+def communicated_bytes(job: PlannedJob) -> int:
     """What a rank receives in a step: weights as they are gathered, and gradients as they are reduced."""
     return int(sum(_traffic(job)))
 
 
-def _traffic(job: Job) -> tuple[float, float]:
+def _traffic(job: PlannedJob) -> tuple[float, float]:
     """From all ranks, and with hierarchical shards from those of its own group."""
     weights, ranks, rounds = job.footprint.weights, job.cluster.ranks, job.workload.micro_batches
     gathered = weights.total if job.is_resident else rounds * sum(job.gathers)
@@ -46,19 +46,19 @@ def _traffic(job: Job) -> tuple[float, float]:
     return (job.element_bytes * from_all + reduced) * (ranks - 1) / ranks, from_group
 
 
-def host_seconds(job: Job) -> float:
+def host_seconds(job: PlannedJob) -> float:
     """What Python takes to issue a step's work. No GPU finishes sooner."""
     passes = 2 + job.config.train.gradient_checkpointing
     each = passes * job.footprint.calls * _SECONDS_A_CALL + len(job.gathers) * _SECONDS_A_GATHER
     return job.workload.micro_batches * each
 
 
-def useful_operations(job: Job) -> float:
+def useful_operations(job: PlannedJob) -> float:
     """Of a step, over all ranks."""
     return job.footprint.operations * job.workload.step_tokens / job.footprint.tokens
 
 
-def step_seconds(job: Job, rates: Rates) -> dict[str, float]:
+def step_seconds(job: PlannedJob, rates: Rates) -> dict[str, float]:
     """By part. Of communication and of the host's work, only what the rest cannot hide is counted."""
     ranks, weights, rounds = job.cluster.ranks, job.footprint.weights, job.workload.micro_batches
     recomputing = 4 / 3 if job.config.train.gradient_checkpointing else 1

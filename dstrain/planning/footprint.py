@@ -14,9 +14,9 @@ from dstrain.engine.units import gather_units
 from dstrain.errors import first_line
 from dstrain.models.network import Network
 from dstrain.models.reference import add_reference
-from dstrain.planning.arithmetic import Arithmetic
-from dstrain.planning.hollow import blank_answers, keeping_as_on
-from dstrain.planning.stand_ins import made_up_blueprint
+from dstrain.planning.fake_ops import fake_fused_ops, fake_meta_values
+from dstrain.planning.flops import FlopCounter
+from dstrain.planning.synthetic import synthetic_meta_model
 from dstrain.planning.workload import Workload
 
 _USUAL_WIDTHS_KEPT = 24
@@ -88,13 +88,13 @@ class Footprint:
 
 
 def trace(workload: Workload, dtype: torch.dtype, device: str) -> Footprint:
-    course, blueprint = workload.course, made_up_blueprint(workload.course)
-    network = blueprint.network
-    if course.config.model.trim_vocab:
-        network.trim_vocabulary(course.used_ids())
+    spec, meta_model = workload.spec, synthetic_meta_model(workload.spec)
+    network = meta_model.network
+    if spec.config.model.trim_vocab:
+        network.trim_vocabulary(spec.used_ids())
     footprint = Footprint(Weights.of(network), workload.tokens, network.packs)
-    if course.method.needs_reference:
-        add_reference(network, blueprint.weights)
+    if spec.method.needs_reference:
+        add_reference(network, meta_model.weights)
     network.to("meta", dtype).train()
     try:
         _run(workload, network, footprint, dtype, device)
@@ -104,7 +104,7 @@ def trace(workload: Workload, dtype: torch.dtype, device: str) -> Footprint:
 
 
 def _run(workload: Workload, network: Network, footprint: Footprint, dtype: torch.dtype, device: str) -> None:
-    method, batch = workload.course.method, workload.batch
+    method, batch = workload.spec.method, workload.batch
     counted = {weight.untyped_storage()._cdata: weight for weight in network.parameters()}
 
     unit_of: dict[int, list[Any]] = {}
@@ -138,21 +138,21 @@ def _run(workload: Workload, network: Network, footprint: Footprint, dtype: torc
         if isinstance(module, GradientCheckpointingLayer):
             module.register_forward_pre_hook(enter_layer)
             module.register_forward_hook(leave_layer)
-    arithmetic = Arithmetic(method, network)
+    flops = FlopCounter(method, network)
     saving = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
     with (
         torch.enable_grad(),
         saving,
-        blank_answers(),
-        keeping_as_on(device, dtype) as scores,
+        fake_meta_values(),
+        fake_fused_ops(device, dtype) as scores,
         _Counting() as operators,
     ):
         method.loss(network, batch)
     turns = [next(turn) for _, turn in itertools.groupby([*used, *reversed(saved)], key=id)]
     footprint.gathers = [sum(weight.numel() for weight in unit) for unit in turns]
     footprint.calls = operators.count
-    footprint.scores, footprint.scored = sum(scores), arithmetic.head_rows
-    footprint.operations = arithmetic.collect([batch])
+    footprint.scores, footprint.scored = sum(scores), flops.head_rows
+    footprint.operations = flops.collect([batch])
 
 
 class _Counting(TorchDispatchMode):
@@ -164,7 +164,7 @@ class _Counting(TorchDispatchMode):
 
 
 def _guess(workload: Workload, known: Footprint, element_bytes: int) -> Footprint:
-    config, weights, tokens = workload.course.method.architecture.config, known.weights, known.tokens
+    config, weights, tokens = workload.spec.method.architecture.config, known.weights, known.tokens
     states = tokens * config.hidden_size * element_bytes
     layers = [_USUAL_WIDTHS_KEPT * states] * config.num_hidden_layers
     return Footprint(

@@ -9,11 +9,11 @@ from typing import Any
 import psutil
 import torch
 
-from dstrain.cluster.site import Site
 from dstrain.config.schema import Config
 from dstrain.engine.ds_config import Buffers, DeepSpeedConfig, ds_config_for
 from dstrain.planning.footprint import Footprint, trace
 from dstrain.planning.workload import Workload
+from dstrain.scheduler.site import Site
 from dstrain.storage.tensors import DTYPES
 
 GIB = 2**30
@@ -52,7 +52,7 @@ class Cluster:
 
 
 @dataclass(frozen=True)
-class Job:
+class PlannedJob:
     """`config` and `cluster` may be replaced by ones with smaller micro-batches than were traced."""
 
     config: Config
@@ -61,8 +61,8 @@ class Job:
     footprint: Footprint
 
     @classmethod
-    def of(cls, workload: Workload, cluster: Cluster) -> "Job":
-        config = workload.course.config
+    def of(cls, workload: Workload, cluster: Cluster) -> "PlannedJob":
+        config = workload.spec.config
         dtype = DTYPES[cluster.precision(config.train.precision)]
         return cls(config, cluster, workload, trace(workload, dtype, cluster.device))
 
@@ -76,7 +76,7 @@ class Job:
 
     @cached_property
     def _ds_config(self) -> DeepSpeedConfig:
-        config, width = self.config, self.workload.course.method.architecture.config.hidden_size
+        config, width = self.config, self.workload.spec.method.architecture.config.hidden_size
         return ds_config_for(config.deepspeed, config.train, self.precision, width)
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from dstrain.kernels.cross_entropy import CHUNK_BYTES
 from dstrain.methods.base import Sizes
-from dstrain.planning.job import GIB, Job
+from dstrain.planning.job import GIB, PlannedJob
 
 RUNTIME_BYTES = {"cuda": int(1.5 * GIB), "cpu": int(0.7 * GIB)}
 """On a GPU the CUDA context and the buffers of NCCL and cuBLAS; on a CPU, Python and its libraries."""
@@ -35,24 +35,24 @@ class Memory:
         return sum(self.parts.values())
 
 
-def fits(job: Job) -> bool:
+def fits(job: PlannedJob) -> bool:
     memory = estimate_memory(job)
     return memory.total <= job.cluster.rank_bytes and memory.host <= (job.cluster.node_bytes or math.inf)
 
 
-def estimate_memory(job: Job) -> Memory:
+def estimate_memory(job: PlannedJob) -> Memory:
     weights, cluster = job.footprint.weights, job.cluster
     lasting, offloaded = _lasting(job)
     passing = _passing(job)
     parts = {
         **lasting,
         **passing,
-        **job.workload.course.method.extra_memory(_sizes(job)),
+        **job.workload.spec.method.extra_memory(_sizes(job)),
         "allocator": _SLACK[cluster.device] * sum(passing.values()),
         "runtime": RUNTIME_BYTES[cluster.device],
     }
     if cluster.device == "cpu":
-        parts["runtime"] += _BYTES_A_TOKEN * len(job.workload.course.method.architecture.tokenizer.stock)
+        parts["runtime"] += _BYTES_A_TOKEN * len(job.workload.spec.method.architecture.tokenizer.stock)
     own = sum(parts.values()) if cluster.device == "cpu" else _HOST_BYTES_OF_GPU_RANK + offloaded
     saving = checkpoint_bytes(job) / cluster.ranks  # a save copies the shards, so that training can go on
     exporting = weights.largest * (_FP32 + job.element_bytes)
@@ -60,11 +60,11 @@ def estimate_memory(job: Job) -> Memory:
     return Memory({name: int(size) for name, size in parts.items()}, int(offloaded), int(host))
 
 
-def checkpoint_bytes(job: Job) -> int:
+def checkpoint_bytes(job: PlannedJob) -> int:
     return 3 * _FP32 * job.footprint.weights.trained  # the weights, and Adam's two moments
 
 
-def _lasting(job: Job) -> tuple[dict[str, float], float]:
+def _lasting(job: PlannedJob) -> tuple[dict[str, float], float]:
     """The shards on the device, and the bytes of those that are on the host."""
     weights, ranks = job.footprint.weights, job.cluster.ranks
     own_weights = job.element_bytes * weights.total / ranks
@@ -82,7 +82,7 @@ def _lasting(job: Job) -> tuple[dict[str, float], float]:
     return parts, offloaded
 
 
-def _passing(job: Job) -> dict[str, float]:
+def _passing(job: PlannedJob) -> dict[str, float]:
     """What a micro-batch holds as it computes its loss, and by how much any later moment needs more."""
     weights, size = job.footprint.weights, job.element_bytes
     activations, layer = _activations(job)
@@ -105,13 +105,13 @@ def _passing(job: Job) -> dict[str, float]:
     return at_loss | {"backward pass": max(0, later - sum(at_loss.values()))}
 
 
-def _buckets(job: Job) -> float:
+def _buckets(job: PlannedJob) -> float:
     """Gradients that wait for their reduction, and those in it."""
     bucket = min(job.buffers.reduce_bucket, job.footprint.weights.trained) * (job.cluster.ranks > 1)
     return (job.element_bytes + job.reduced_bytes) * bucket
 
 
-def _gathered(job: Job) -> tuple[float, float]:
+def _gathered(job: PlannedJob) -> tuple[float, float]:
     """The largest weight, and the others that are whole beside it."""
     weights, size, buffers = job.footprint.weights, job.element_bytes, job.buffers
     if job.cluster.ranks == 1 and not job.offloads("param"):
@@ -122,7 +122,7 @@ def _gathered(job: Job) -> tuple[float, float]:
     return size * weights.largest, size * others
 
 
-def _fetched_during_the_loss(job: Job) -> int:
+def _fetched_during_the_loss(job: PlannedJob) -> int:
     """The units that follow the head: one, and as many more as the prefetch bucket holds."""
     room, head = min(job.buffers.prefetch, job.buffers.max_live), job.footprint.weights.head
     following = list(itertools.takewhile(lambda size: size < head, reversed(job.gathers)))[::-1]
@@ -130,7 +130,7 @@ def _fetched_during_the_loss(job: Job) -> int:
     return max(total for total in totals if total <= room or total == totals[0]) if room else 0
 
 
-def _activations(job: Job) -> tuple[float, float]:
+def _activations(job: PlannedJob) -> tuple[float, float]:
     """All that is kept for the backward pass, and the share of the largest layer."""
     footprint = job.footprint
     kept, layer = footprint.kept, max(footprint.layers, default=0)
@@ -139,7 +139,7 @@ def _activations(job: Job) -> tuple[float, float]:
     return kept * _scale(job), layer * _scale(job)
 
 
-def _loss(job: Job) -> float:
+def _loss(job: PlannedJob) -> float:
     """A chunk of logits, and the head's gradient, which is summed in fp32 if there are several."""
     weights, size = job.footprint.weights, job.element_bytes
     scored = min(job.tokens, _SCORED_MARGIN * job.footprint.scored * _scale(job))
@@ -151,11 +151,11 @@ def _loss(job: Job) -> float:
     return gradient + min(logits, CHUNK_BYTES)
 
 
-def _scale(job: Job) -> float:
+def _scale(job: PlannedJob) -> float:
     return job.tokens / job.footprint.tokens
 
 
-def _sizes(job: Job) -> Sizes:
+def _sizes(job: PlannedJob) -> Sizes:
     footprint, weights = job.footprint, job.footprint.weights
     unfused = footprint.kept + footprint.scores * (_FP32 + 2 * job.element_bytes)
     return Sizes(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from dstrain.config.loading import load_config
-from dstrain.planning.job import Job
+from dstrain.planning.job import PlannedJob
 from dstrain.planning.memory import estimate_memory, fits
 
 _MOST_NODES = 512
@@ -18,7 +18,7 @@ class Remedy:
     bytes_per_rank: int
 
 
-def remedies(job: Job) -> list[Remedy]:
+def remedies(job: PlannedJob) -> list[Remedy]:
     """None changes what the run learns. Each has the fewest nodes, and then the largest micro-batch."""
     checkpointing = [] if job.config.train.gradient_checkpointing else [_CHECKPOINTING]
     sharding = ["deepspeed=zero3"] if job.is_resident else []
@@ -30,14 +30,14 @@ def remedies(job: Job) -> list[Remedy]:
     return list({repr(remedy): remedy for remedy in [*here, larger] if remedy}.values())
 
 
-def _on_more_nodes(job: Job, overrides: list[str], shrink: bool = False) -> Iterator[Remedy]:
+def _on_more_nodes(job: PlannedJob, overrides: list[str], shrink: bool = False) -> Iterator[Remedy]:
     nodes = job.cluster.nodes
     while (nodes := 2 * nodes) <= _MOST_NODES:
         if remedy := (_smaller if shrink else _tried)(job, overrides, nodes):
             yield remedy
 
 
-def _smaller(job: Job, overrides: list[str], nodes: int) -> Remedy | None:
+def _smaller(job: PlannedJob, overrides: list[str], nodes: int) -> Remedy | None:
     """Halve the micro-batch until the job fits, or the longest example has one to itself."""
     tokens, remedy = job.tokens, _tried(job, overrides, nodes)
     while not remedy and tokens > job.workload.longest:
@@ -46,7 +46,7 @@ def _smaller(job: Job, overrides: list[str], nodes: int) -> Remedy | None:
     return remedy
 
 
-def _tried(job: Job, overrides: list[str], nodes: int) -> Remedy | None:
+def _tried(job: PlannedJob, overrides: list[str], nodes: int) -> Remedy | None:
     changed = replace(
         job, config=load_config(job.config, overrides), cluster=replace(job.cluster, nodes=nodes)
     )

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from dstrain.errors import UserError
+
 
 def sync(path: Path) -> None:
     """Wait until a file's bytes, or a folder's entries, are on the disk."""
@@ -82,3 +84,10 @@ def remove(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
+
+
+def new_folder(output: str | Path) -> Path:
+    target = Path(output).expanduser().resolve()
+    if target.exists() and (target.is_file() or any(target.iterdir())):
+        raise UserError(f"{output} already exists. Choose a new folder, or remove that one.")
+    return target

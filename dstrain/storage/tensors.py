@@ -10,6 +10,8 @@ import torch
 import xxhash
 from torch import Tensor
 
+from dstrain.errors import UserError, did_you_mean
+
 Shape = tuple[int, ...]
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -128,3 +130,8 @@ def under(prefix: str, source: TensorSource) -> TensorSource:
     return Renamed(
         source, {name.removeprefix(prefix): name for name in source.shapes if name.startswith(prefix)}
     )
+
+
+def check_dtype(dtype: str | None) -> None:
+    if dtype is not None and dtype not in DTYPES:
+        raise UserError(f"There is no dtype '{dtype}'. {did_you_mean(dtype, DTYPES)}")

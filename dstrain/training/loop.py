@@ -5,23 +5,25 @@ import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dstrain.cluster.signals import STOPS, WARNINGS
+from dstrain.data.steps import StepSource
+from dstrain.distributed.signals import STOP_SIGNALS, TIME_LIMIT_SIGNALS
 from dstrain.errors import DstrainError
-from dstrain.training.learner import Learner
-from dstrain.training.reporter import Metrics, Reporter
-from dstrain.training.saver import Saver
-from dstrain.training.setup import Course
+from dstrain.runs.jsonl import Metrics
+from dstrain.runs.saver import Saver
+from dstrain.training.reporter import Reporter
+from dstrain.training.spec import RunSpec
+from dstrain.training.train_module import TrainModule
 from dstrain.training.validation import validate
 
-_SIGNALS = (*STOPS, *WARNINGS)  # a stop outranks a warning
+_SIGNALS = (*STOP_SIGNALS, *TIME_LIMIT_SIGNALS)  # a stop outranks a warning
 
 
-class Ending(NamedTuple):
+class LoopResult(NamedTuple):
     step: int
     signal: signal.Signals | None
 
 
-class Agreement(NamedTuple):
+class AgreedFlags(NamedTuple):
     """Clocks and signals are local to a rank. This is what all ranks have agreed to act on."""
 
     signal: signal.Signals | None
@@ -30,15 +32,16 @@ class Agreement(NamedTuple):
 
 @dataclass
 class Loop:
-    course: Course
-    learner: Learner
+    spec: RunSpec
+    step_source: StepSource
+    train_module: TrainModule
     saver: Saver
     reporter: Reporter
     skipped_in_a_row: int = 0
 
-    def run(self, first: int, last: int) -> Ending:
+    def run(self, first: int, last: int) -> LoopResult:
         """Train steps `first` to `last`, or until a signal, and leave a checkpoint of the final one."""
-        if first == 1 and self.course.config.validation.at_start:
+        if first == 1 and self.spec.config.validation.at_start:
             self.validate(step=0)
         for step in range(first, last + 1):
             metrics, agreed = self.take_step(step)
@@ -50,17 +53,17 @@ class Loop:
             self.saver.after_step(metrics, clock_due=agreed.save_due, leaving=leaving)
             if leaving:
                 break
-        return Ending(step, agreed.signal)
+        return LoopResult(step, agreed.signal)
 
-    def take_step(self, step: int) -> tuple[Metrics, Agreement]:
+    def take_step(self, step: int) -> tuple[Metrics, AgreedFlags]:
         started = time.perf_counter()
-        examples = [self.course.train[index] for index in self.course.order.examples(step)]
-        own_metrics = self.course.method.before_step(examples, step)
-        shares = self.learner.accumulate(examples, step)
-        lr = self.course.schedule.rate(step)
-        grad_norm = self.learner.engine.step(lr)
+        examples = self.step_source(step)
+        own_metrics = self.spec.method.before_step(examples, step)
+        shares = self.train_module.accumulate(examples, step)
+        lr = self.spec.schedule.rate(step)
+        grad_norm = self.train_module.engine.step(lr)
 
-        ranks = self.learner.ranks
+        ranks = self.train_module.ranks
         flags = [*(number in ranks.signals.received for number in _SIGNALS), self.saver.clock_due()]
         totals = ranks.sum([*shares.values(), *flags])
         *signalled, save_due = totals[len(shares) :]
@@ -72,22 +75,22 @@ class Loop:
         metrics["tokens_per_s"] = tokens / (time.perf_counter() - started)
         if grad_norm is None:
             metrics["skipped"] = True
-        return metrics, Agreement(received, save_due > 0)
+        return metrics, AgreedFlags(received, save_due > 0)
 
     def validation_due(self, step: int, hurried: bool) -> bool:
-        every = self.course.config.validation.every_steps
-        return step == self.course.schedule.steps or bool(every and step % every == 0 and not hurried)
+        every = self.spec.config.validation.every_steps
+        return step == self.spec.schedule.steps or bool(every and step % every == 0 and not hurried)
 
     def validate(self, step: int) -> Metrics:
-        if self.course.valid is None and not self.course.config.validation.probes:
+        if self.spec.valid is None and not self.spec.config.validation.probes:
             return {}
-        validation = validate(self.learner, self.course)
+        validation = validate(self.train_module, self.spec)
         self.reporter.validation(step, validation)
         return dict(validation.scores)
 
     def stop_if_diverged(self, metrics: Metrics) -> None:
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if metrics.get("skipped") else 0
-        if self.skipped_in_a_row >= self.course.config.train.max_skipped_steps:
+        if self.skipped_in_a_row >= self.spec.config.train.max_skipped_steps:
             self.saver.wait()
             raise DstrainError(
                 f"The loss or its gradient was not finite for {self.skipped_in_a_row} steps in a row, up to "

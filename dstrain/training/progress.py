@@ -13,7 +13,7 @@ from typing import TextIO
 import rich.progress
 from rich.console import Console
 
-from dstrain.cluster.output import show_messages
+from dstrain.distributed.console import show_messages
 
 _RECENT_STEPS = 20
 

@@ -7,8 +7,8 @@ from typing import Any
 from dstrain.config.schema import ValidationConfig
 from dstrain.data.corpus import Corpus
 from dstrain.evaluation.metrics import score
-from dstrain.training.learner import Learner
-from dstrain.training.setup import Course
+from dstrain.training.spec import RunSpec
+from dstrain.training.train_module import TrainModule
 
 
 @dataclass(frozen=True)
@@ -19,18 +19,18 @@ class Validation:
     """Each with a prompt, a response and a prediction."""
 
 
-def validate(learner: Learner, course: Course) -> Validation:
-    config = course.config.validation
-    held_out = _held_out(learner, course.valid, config) if course.valid else Validation({}, [])
-    probes = _probes(learner, course, config) if config.probes else {}
+def validate(train_module: TrainModule, spec: RunSpec) -> Validation:
+    config = spec.config.validation
+    held_out = _held_out(train_module, spec.valid, config) if spec.valid else Validation({}, [])
+    probes = _probes(train_module, spec, config) if config.probes else {}
     return Validation(held_out.scores | probes, held_out.samples)
 
 
-def _held_out(learner: Learner, corpus: Corpus, config: ValidationConfig) -> Validation:
-    scores = _measure(learner, corpus, config.max_examples)
+def _held_out(train_module: TrainModule, corpus: Corpus, config: ValidationConfig) -> Validation:
+    scores = _measure(train_module, corpus, config.max_examples)
     samples = []
     if examples := corpus.first_examples(config.samples):
-        predictions = learner.generate(examples, learner.method.sample_decoding())
+        predictions = train_module.generate(examples, train_module.method.sample_decoding())
         scores |= score(config.metrics, predictions, examples)
         samples = [
             {"prompt": example.prompt, "response": example.response, "prediction": prediction}
@@ -39,22 +39,24 @@ def _held_out(learner: Learner, corpus: Corpus, config: ValidationConfig) -> Val
     return Validation({f"valid_{name}": value for name, value in scores.items()}, samples)
 
 
-def _probes(learner: Learner, course: Course, config: ValidationConfig) -> dict[str, float]:
+def _probes(train_module: TrainModule, spec: RunSpec, config: ValidationConfig) -> dict[str, float]:
     """After Shi et al. (2024): the loss on outputs alone, and how closely training outputs are recited."""
-    probe = replace(learner, method=learner.method.output_loss() or learner.method)
+    probe = replace(train_module, method=train_module.method.output_loss() or train_module.method)
     scores = {
         f"{name}_output_loss": _measure(probe, corpus, config.probes)["loss"]
-        for name, corpus in (("train", course.train), ("valid", course.valid))
+        for name, corpus in (("train", spec.train), ("valid", spec.valid))
         if corpus
     }
-    if examples := course.train.first_examples(min(config.samples, config.probes)):
+    if examples := spec.train.first_examples(min(config.samples, config.probes)):
         from sacrebleu import sentence_bleu
 
-        recited = learner.generate(examples, learner.method.decoding({"beams": 1, "temperature": 0}))
+        recited = train_module.generate(
+            examples, train_module.method.decoding({"beams": 1, "temperature": 0})
+        )
         pairs = zip(recited, examples, strict=True)
         scores["train_bleu"] = fmean(sentence_bleu(text, [row.response or ""]).score for text, row in pairs)
     return scores
 
 
-def _measure(learner: Learner, corpus: Corpus, count: int) -> dict[str, float]:
-    return learner.measure([corpus[index] for index in corpus.first_indices(count)])
+def _measure(train_module: TrainModule, corpus: Corpus, count: int) -> dict[str, float]:
+    return train_module.measure([corpus[index] for index in corpus.first_indices(count)])

@@ -5,11 +5,11 @@ import pytest
 from dstrain.config.loading import load_config
 from dstrain.data.locate import existing_file
 from dstrain.errors import UserError
-from dstrain.models.hub import fetch_description
-from dstrain.training.run_folder import open_run
+from dstrain.models.hf.hub import fetch_metadata
+from dstrain.runs.folder import open_run
 
 
-@pytest.mark.parametrize("opener", [load_config, existing_file, fetch_description, open_run])
+@pytest.mark.parametrize("opener", [load_config, existing_file, fetch_metadata, open_run])
 def test_the_closest_neighbour_is_named(opener, tmp_path):
     (tmp_path / "translation").touch()
     with pytest.raises(UserError, match=f"Did you mean '{tmp_path / 'translation'}'"):

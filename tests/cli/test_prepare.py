@@ -3,12 +3,12 @@ import shutil
 import pytest
 from typer.testing import CliRunner
 
+from dstrain.api.prepare import prepare
 from dstrain.cli import app
 from dstrain.config.loading import dump_config
 from dstrain.data.cache import store
 from dstrain.errors import UserError
-from dstrain.jobs.prepare import prepare
-from dstrain.training.setup import plan_course
+from dstrain.training.spec import build_run_spec
 
 
 def test_a_prepared_job_tokenises_nothing(make_config, pairs, tmp_path, monkeypatch):
@@ -18,7 +18,7 @@ def test_a_prepared_job_tokenises_nothing(make_config, pairs, tmp_path, monkeypa
     result = CliRunner().invoke(app, ["prepare", str(tmp_path / "run.yaml")])
     assert result.stdout.startswith(f"train: 23 examples\nvalid: 5 examples\ncache: {tmp_path}/cache\n")
     monkeypatch.setattr(store, "build_entry", None)
-    assert len(plan_course(config.anchored()).train) == 23
+    assert len(build_run_spec(config.anchored()).train) == 23
 
 
 def test_a_model_without_weights_is_found_out(make_config, masked_model, tmp_path):

@@ -4,10 +4,11 @@ from dataclasses import replace
 import pytest
 from typer.testing import CliRunner
 
+from dstrain.api.preview import preview
 from dstrain.cli import app
 from dstrain.cli.preview_page import print_preview
 from dstrain.config.loading import dump_config
-from dstrain.jobs.preview import Sample, preview
+from dstrain.preflight.preview import Sample
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from dstrain.config.loading import dump_config
-from dstrain.training.run_folder import read_journal
+from dstrain.runs.jsonl import read_jsonl
 from tests.launching import dstrain
 
 
@@ -42,12 +42,12 @@ def test_the_result_goes_to_stdout_and_only_dstrain_speaks(trained, folder):
 
 
 def test_the_run_folder_has_a_line_a_step_and_the_samples(trained, folder):
-    lines = read_journal(folder / "run/metrics.jsonl")
+    lines = read_jsonl(folder / "run/metrics.jsonl")
     assert [line["step"] for line in lines] == [1, 2, 3]
     assert all(
         line[key] > 0 for line in lines for key in ("loss", "lr", "grad_norm", "tokens", "tokens_per_s")
     )
-    validations = read_journal(folder / "run/samples.jsonl")
+    validations = read_jsonl(folder / "run/samples.jsonl")
     assert [(line["step"], len(line["samples"])) for line in validations] == [(0, 4), (3, 4)]
     assert validations[1]["valid_loss"] == lines[2]["valid_loss"] < validations[0]["valid_loss"]
 

@@ -10,8 +10,8 @@ import sys
 import time
 from pathlib import Path
 
-from dstrain.cluster.launch import run_job
-from dstrain.cluster.rank import Job
+from dstrain.distributed.launch import run_job
+from dstrain.distributed.worker import Job
 from dstrain.errors import DstrainError, Interrupted
 
 COMMAND = [sys.executable, "-m", "tests.cluster.faults"]
@@ -45,7 +45,7 @@ def _pause():
 
 
 def add_up(ranks):
-    from dstrain.cluster import watchdog
+    from dstrain.distributed import watchdog
 
     if "SIGSTOP" in os.environ.get("TEST_FAULT", ""):
         watchdog.SILENCE_SECONDS = watchdog._PARTING_SECONDS = 4

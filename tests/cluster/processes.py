@@ -9,7 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from dstrain.training.run_folder import RunFolder, read_journal
+from dstrain.runs.folder import RunFolder
+from dstrain.runs.jsonl import read_jsonl
 
 PATIENCE_SECONDS = 600
 """Only a failing test waits this long, so it can be generous enough for the busiest machine."""
@@ -69,7 +70,7 @@ def errors(text):
 
 
 def losses(output):
-    return [line["loss"] for line in read_journal(RunFolder(Path(output)).metrics)]
+    return [line["loss"] for line in read_jsonl(RunFolder(Path(output)).metrics)]
 
 
 def saved_steps(output):

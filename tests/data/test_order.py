@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dstrain.data.order import Order
+from dstrain.data.order import ExampleOrder
 from dstrain.errors import UserError
 from tests.data.samples import corpora, numbered, write
 
@@ -34,7 +34,7 @@ def epoch(order, number):
 @given(prompt_lengths, batches, st.integers(0, 10**6))
 def test_an_epoch_holds_each_example_once(sizes, batch, number):
     corpus = mixture([(sizes, None)])
-    steps = epoch(Order(corpus, 0, *batch), number)
+    steps = epoch(ExampleOrder(corpus, 0, *batch), number)
     assert sorted(index for step in steps for index in step) == list(range(len(corpus)))
     assert all(steps)
     batch_size, batch_tokens = batch
@@ -49,7 +49,7 @@ def test_an_epoch_holds_each_example_once(sizes, batch, number):
 @given(st.lists(st.tuples(prompt_lengths, st.floats(0.01, 10)), min_size=2, max_size=3), batches)
 def test_a_mixture_keeps_its_shares_and_can_be_entered_at_any_step(sources, batch):
     corpus = mixture(sources)
-    new_order = partial(Order, corpus, 3, *batch)
+    new_order = partial(ExampleOrder, corpus, 3, *batch)
     order = new_order()
     steps = [step for number in range(4) for step in epoch(order, number)]
     assert all(steps)
@@ -65,16 +65,16 @@ def test_a_mixture_keeps_its_shares_and_can_be_entered_at_any_step(sources, batc
 def test_weights_count_examples_not_sizes():
     big, small = write("big.jsonl", numbered(90)), write("small.jsonl", numbered(10))
     corpus, _ = corpora([big, {"path": small, "weight": 3}])
-    (step,) = epoch(Order(corpus, 0, 100, None), 0)
+    (step,) = epoch(ExampleOrder(corpus, 0, 100, None), 0)
     assert Counter(index >= 90 for index in step) == {False: 25, True: 75}
 
 
 def test_epochs_and_seeds_differ():
     corpus, _ = corpora(write("rows.jsonl", numbered(30)))
-    orders = [epoch(Order(corpus, seed, 4, None), number) for seed in (0, 1) for number in (0, 1)]
+    orders = [epoch(ExampleOrder(corpus, seed, 4, None), number) for seed in (0, 1) for number in (0, 1)]
     assert len(set(map(str, orders))) == 4
 
 
 def test_a_step_must_have_room_for_the_longest_example():
     with pytest.raises(UserError, match="the longest example has 24 tokens"):
-        Order(mixture([([20], None)]), 0, None, 10)
+        ExampleOrder(mixture([([20], None)]), 0, None, 10)

@@ -11,9 +11,9 @@ import yaml
 
 from dstrain import recipes
 from dstrain.cli import app
-from dstrain.cluster.site import Site
 from dstrain.config.loading import load_config, parse_assignments
 from dstrain.methods.registry import BUILT_IN, method_class
+from dstrain.scheduler.site import Site
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -7,8 +7,9 @@ from unittest import mock
 import torch.distributed as dist
 
 from dstrain.config.loading import load_config
+from dstrain.runs.base_model import base_files, base_meta_model
 from dstrain.training.dry_run import dry_loop
-from dstrain.training.setup import base_blueprint, base_files, plan_course
+from dstrain.training.spec import build_run_spec
 
 STEPS = 3
 
@@ -34,22 +35,22 @@ def gathers():
 
 def loop_of(config, ranks):
     ranks.connect()
-    course = plan_course(config := load_config(config))
-    return dry_loop(course, base_blueprint(config, course.method, base_files(config.model)), ranks, STEPS)
+    spec = build_run_spec(config := load_config(config))
+    return dry_loop(spec, base_meta_model(config, spec.method, base_files(config.model)), ranks, STEPS)
 
 
 def count(ranks, config):
     loop = loop_of(config, ranks)
-    learner, steps = loop.learner, []
-    update, marks = learner.engine.step, []
+    train_module, steps = loop.train_module, []
+    update, marks = train_module.engine.step, []
 
     def marked_update(lr):
         marks.append(len(gathered))
         return update(lr)
 
-    learner.engine.step = marked_update
+    train_module.engine.step = marked_update
     for step in range(1, STEPS + 1):
-        examples = [loop.course.train[index] for index in loop.course.order.examples(step)]
+        examples = [loop.spec.train[index] for index in loop.spec.order.examples(step)]
         with gathers() as gathered, recording("reduce_scatter_single", "reduce_scatter_tensor") as reduced:
             metrics, _ = loop.take_step(step)
         seen = {
@@ -57,9 +58,9 @@ def count(ranks, config):
             "after the update": gathered[marks[-1] :],
             "reduced": reduced,
         }
-        steps.append(metrics | seen | {"micro-batches": len(learner.micro_batches(examples, step))})
-    weights = sum(math.prod(weight.ds_shape) for weight in learner.network.parameters())
-    learner.engine.close()
+        steps.append(metrics | seen | {"micro-batches": len(train_module.micro_batches(examples, step))})
+    weights = sum(math.prod(weight.ds_shape) for weight in train_module.network.parameters())
+    train_module.engine.close()
     return {"steps": steps, "weights": weights}
 
 

@@ -6,10 +6,11 @@ import shutil
 import pytest
 import transformers
 
-from dstrain.cluster.launch import run_job
-from dstrain.cluster.rank import Job
 from dstrain.config.loading import load_config
-from dstrain.training.run_folder import open_run, read_journal
+from dstrain.distributed.launch import run_job
+from dstrain.distributed.worker import Job
+from dstrain.runs.folder import open_run
+from dstrain.runs.jsonl import read_jsonl
 from tests import tiny
 from tests.engine.counting import count
 from tests.launching import only_rank, train_each, train_here
@@ -185,5 +186,5 @@ def test_all_ranks_decode_at_the_lengths_of_rank_0(make_config, pairs, tmp_path)
     ]
     configs = [make_config(tmp_path / name, *settings) for name in ("two", "one")]
     outcomes = [*train_each(configs[:1], ranks=2), train_here(configs[1])]
-    two, one = (read_journal(open_run(outcome.output).path / "samples.jsonl") for outcome in outcomes)
+    two, one = (read_jsonl(open_run(outcome.output).path / "samples.jsonl") for outcome in outcomes)
     assert two[0]["samples"] == one[0]["samples"]

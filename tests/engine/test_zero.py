@@ -5,17 +5,17 @@ from unittest import mock
 
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from dstrain.cluster.launch import run_job
-from dstrain.cluster.rank import Job
 from dstrain.config.schema import Config
-from dstrain.models.weight_files import WeightFiles
-from dstrain.training.attempt import Attempt
+from dstrain.distributed.launch import run_job
+from dstrain.distributed.worker import Job
+from dstrain.models.hf.weight_files import WeightFiles
+from dstrain.training.trainer import Trainer
 from tests import tiny
 
 
 def measure_on_rank(ranks, config):
-    attempt = Attempt(Config.parse(config), ranks)
-    total, seen, gathered = sum(map(math.prod, attempt.blueprint.weights.shapes.values())), {}, []
+    attempt = Trainer(Config.parse(config), ranks)
+    total, seen, gathered = sum(map(math.prod, attempt.meta_model.weights.shapes.values())), {}, []
 
     def count_living_weights(module, *_):
         """By their memory, which a view in autograd's graph could keep after DeepSpeed has let go."""
@@ -24,7 +24,7 @@ def measure_on_rank(ranks, config):
         )
         gathered.append(sum(size for memory, size in seen.items() if not memory.expired()))
 
-    for module in attempt.blueprint.network.modules():
+    for module in attempt.meta_model.network.modules():
         module.register_forward_hook(count_living_weights)
     with mock.patch.object(WeightFiles, "read", autospec=True, side_effect=WeightFiles.read) as read:
         attempt.run(accept_changes=False)

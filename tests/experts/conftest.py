@@ -4,7 +4,7 @@ import pytest
 
 from dstrain.experts.library import open_library
 from tests import tiny
-from tests.experts.shelf import TASKS, fill_here, library_config, rows_of
+from tests.experts.samples import TASKS, fill_here, library_config, rows_of
 
 KINDS = {"bottleneck": (), "lora": ("model.adapter={kind: lora, rank: 2}",), "full": ("model.adapter=null",)}
 

@@ -12,9 +12,9 @@ import torch
 
 import dstrain
 from dstrain.errors import UserError
-from dstrain.experts.library import Expert, Taken, library_at, open_library
+from dstrain.experts.library import Expert, ExpertExists, library_at, open_library
 from tests import tiny
-from tests.experts.shelf import ANIMALS, COLOURS, NUMBERS, contents, save_embedder
+from tests.experts.samples import ANIMALS, COLOURS, NUMBERS, contents, save_embedder
 from tests.tiny_lms import load_stock
 
 
@@ -42,7 +42,7 @@ def test_a_peft_adapter_joins_and_every_other_file_stays_as_it_was(copy, lm, pro
     assert dstrain.route(copy.path, prompts) == {"expert": "zoo", "votes": {"zoo": 2}}
     answers = [dstrain.load(model).generate("Kamel", max_new_tokens=5) for model in (copy.path, adapter)]
     assert answers[0] == answers[1]
-    with pytest.raises(Taken, match="already has an expert 'zoo'"):
+    with pytest.raises(ExpertExists, match="already has an expert 'zoo'"):
         dstrain.add_expert(copy.path, adapter, prompts, name="zoo")
     copy.remove("zoo")
     assert contents(copy.path) == before
@@ -77,7 +77,7 @@ def test_of_writers_at_once_one_gets_each_name(library, tmp_path):
             with shared.admitting(expert, np.full((1, 2), number, np.float32)) as folder:
                 folder.mkdir()
                 together.wait()
-        except Taken:
+        except ExpertExists:
             return None
         return number
 

@@ -12,7 +12,7 @@ import dstrain
 from dstrain.cli import app
 from dstrain.errors import UserError
 from dstrain.experts.search import search
-from tests.experts.shelf import ANIMALS, NUMBERS
+from tests.experts.samples import ANIMALS, NUMBERS
 from tests.tiny_lms import load_stock
 
 PAIR = (ANIMALS, NUMBERS)

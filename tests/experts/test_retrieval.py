@@ -11,7 +11,7 @@ from dstrain.cli import app
 from dstrain.data.example import Example
 from dstrain.experts.retrieval import key_text, sample, tally
 from tests import tiny
-from tests.experts.shelf import ANIMALS, COLOURS, NUMBERS, TASKS, rows_of
+from tests.experts.samples import ANIMALS, COLOURS, NUMBERS, TASKS, rows_of
 
 
 def test_a_tie_goes_to_the_expert_voted_for_first():

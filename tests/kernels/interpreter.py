@@ -23,8 +23,8 @@ on_every_path = pytest.mark.parametrize(
     [pytest.param("launch", torch.device("cpu"), id="interpreter")]
     if INTERPRETING
     else [
-        pytest.param("twin", torch.device("cpu"), id="twin"),
+        pytest.param("eager", torch.device("cpu"), id="eager"),
         pytest.param("launch", torch.device("cuda"), id="cuda", marks=pytest.mark.gpu),
     ],
 )
-"""For a test that holds for a kernel module's `twin` and its `launch` alike."""
+"""For a test that holds for a kernel module's `eager` and its `launch` alike."""

@@ -175,7 +175,7 @@ def test_the_kernel_finds_rows_past_two_to_the_31(device):
     labels = [torch.tensor(values, device=device) for values in ([7, 8, 9], [1.0, 2.0, 3.0], [0.0, 0.1, 0.2])]
     expected_grad = logits.clone(memory_format=torch.contiguous_format)
     torch.testing.assert_close(
-        cross_entropy.launch(logits, *labels), cross_entropy.twin(expected_grad, *labels)
+        cross_entropy.launch(logits, *labels), cross_entropy.eager(expected_grad, *labels)
     )
     torch.testing.assert_close(logits, expected_grad)
 

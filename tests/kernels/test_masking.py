@@ -66,7 +66,7 @@ def test_masks_follow_the_float64_reference(path, device):
 )
 def test_kernel_and_twin_agree_bit_for_bit(device, lengths, seed, step):
     ids, noise = random_noise(lengths)
-    expected = masking.select(*masking.twin(ids, noise, 250_001, seed, step))
+    expected = masking.select(*masking.eager(ids, noise, 250_001, seed, step))
     torch.testing.assert_close(
         run("launch", device, ids, noise, 250_001, seed, step), list(expected), rtol=0, atol=0
     )
@@ -92,5 +92,5 @@ def test_the_self_check_passes(device):
     masking.self_check(device)
     ids, noise = random_noise([9])
     assert torch.equal(
-        run("mask_tokens", device, ids, noise, 4, 0, 1)[0], masking.twin(ids, noise, 4, 0, 1)[0]
+        run("mask_tokens", device, ids, noise, 4, 0, 1)[0], masking.eager(ids, noise, 4, 0, 1)[0]
     )

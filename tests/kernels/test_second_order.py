@@ -70,7 +70,7 @@ def test_the_second_pass_holds_only_a_chunk_of_logits():
 
     def spy(logits, moves, *labels):
         seen.append(logits.nbytes + moves.nbytes)
-        return cross_entropy_hessian.twin(logits, moves, *labels)
+        return cross_entropy_hessian.eager(logits, moves, *labels)
 
     labels = {"targets": targets, "token_weights": weights}
     loss = partial(twice_differentiable_cross_entropy, **labels, chunk_bytes=2000, row_product=spy)
@@ -97,6 +97,6 @@ def test_the_neumann_update_equals_float64(path, device, size):
 @pytest.mark.parametrize("kernel", [cross_entropy_hessian, neumann], ids=["hessian", "neumann"])
 def test_the_self_check_passes_and_catches_a_wrong_kernel(kernel, device, monkeypatch):
     kernel.self_check(device)
-    monkeypatch.setattr(kernel, "launch", lambda *inputs: 2 * kernel.twin(*inputs))
+    monkeypatch.setattr(kernel, "launch", lambda *inputs: 2 * kernel.eager(*inputs))
     with pytest.raises(AssertionError):
         kernel.self_check(device)

@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
-from dstrain.cluster.launch import run_job
-from dstrain.cluster.rank import Job
+from dstrain.distributed.launch import run_job
+from dstrain.distributed.worker import Job
 from tests import tiny
 from tests.engine.counting import STEPS, gathers, loop_of
 from tests.launching import dstrain, train_here
@@ -29,7 +29,7 @@ def steps_on_rank(ranks, configs):
             steps.append(
                 metrics | {"graphs": counters["stats"]["unique_graphs"] - before, "gathers": len(gathered)}
             )
-        loop.learner.engine.close()
+        loop.train_module.engine.close()
         results.append(steps)
     return results
 

@@ -3,9 +3,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from dstrain.models.attention import attend
+from dstrain.models.attention.packed import attend
+from dstrain.models.attention.packing import Packing
 from dstrain.models.dropout import drop, replace_dropout
-from dstrain.models.packing import Packing
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.01, 0.1, 0.9])

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import dstrain
-from dstrain.models.export_format import read_description
+from dstrain.models.hf.export_info import read_export_info
 from tests import tiny
 from tests.launching import train_each, train_here
 from tests.reference import assert_close_overall, logged, saved_tensors
@@ -23,7 +23,7 @@ def test_only_the_used_rows_are_trained_and_the_export_has_all(trained):
     base, outcome = trained
     tokenizer = transformers.AutoTokenizer.from_pretrained(outcome.model)
     used = {*tokenizer(" ".join([*tiny.WORDS, *tiny.WORDS.values()])).input_ids, *tokenizer.all_special_ids}
-    assert set(read_description(Path(outcome.model)).kept_ids) == used
+    assert set(read_export_info(Path(outcome.model)).kept_ids) == used
     assert not any(len(tokenizer) in tensor.shape for tensor in saved_tensors(outcome.output).values())
 
     before, after = (
@@ -47,7 +47,7 @@ def test_decoding_allows_the_kept_tokens_and_the_prompts_own(trained):
 
 def test_trimming_equals_forbidding_the_other_tokens(make_config, masked_model, tmp_path):
     [trimmed] = train_each([make_config(tmp_path / "trimmed", *TRIMMED)], ranks=2)
-    kept = read_description(tmp_path / "trimmed/model").kept_ids
+    kept = read_export_info(tmp_path / "trimmed/model").kept_ids
     stock = transformers.AutoModelForMaskedLM.from_pretrained(masked_model()).requires_grad_(False)
     stock.lm_head.bias[sorted(set(range(stock.config.vocab_size)) - set(kept))] = -1e4
     stock.save_pretrained(tmp_path / "forbidding")

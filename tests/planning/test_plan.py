@@ -9,10 +9,10 @@ from typer.testing import CliRunner
 
 import dstrain
 from dstrain import recipes
+from dstrain.api.submit import submit
 from dstrain.cli import app
-from dstrain.cluster.site import Site
-from dstrain.jobs.submit import submit
 from dstrain.methods.diffusion.method import Diffusion
+from dstrain.scheduler.site import Site
 
 GIB = 2**30
 XXL = "diffusion-xlmr-xxl"

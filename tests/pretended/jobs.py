@@ -11,14 +11,15 @@ import torch.distributed as dist
 
 import dstrain
 from dstrain.config.loading import load_config
-from dstrain.jobs.doctor_checks import examine
 from dstrain.kernels import cross_entropy, cross_entropy_hessian, masking, neumann
-from dstrain.models.attention import attend
-from dstrain.models.packing import Packing
-from dstrain.timing import benchmark, hardware
-from dstrain.training.attempt import Attempt
+from dstrain.models.attention.packed import attend
+from dstrain.models.attention.packing import Packing
+from dstrain.preflight.machine import examine
+from dstrain.profiling import benchmark, hardware
+from dstrain.runs.base_model import base_files, base_meta_model
 from dstrain.training.dry_run import dry_loop
-from dstrain.training.setup import base_blueprint, base_files, plan_course
+from dstrain.training.spec import build_run_spec
+from dstrain.training.trainer import Trainer
 from tests.pretended.events import counted
 
 
@@ -82,7 +83,7 @@ def launches_on_the_other_gpu(device):
 def train_resume_and_generate(ranks, config):
     with counted() as training:
         for stop in (1, None):
-            outcome = Attempt(load_config(config, [f"train.stop_after={stop or 'null'}"]), ranks).run(False)
+            outcome = Trainer(load_config(config, [f"train.stop_after={stop or 'null'}"]), ranks).run(False)
     model = dstrain.load(outcome.model, device=other_than(ranks.device))
     with counted() as generating:
         texts = model.generate(["eins zwei", "Hund"])
@@ -91,11 +92,11 @@ def train_resume_and_generate(ranks, config):
 
 def waits(ranks, config):
     """In each micro-batch of a third step, and in the rest of it."""
-    course = plan_course(config := load_config(config))
-    loop = dry_loop(course, base_blueprint(config, course.method, base_files(config.model)), ranks, 3)
+    spec = build_run_spec(config := load_config(config))
+    loop = dry_loop(spec, base_meta_model(config, spec.method, base_files(config.model)), ranks, 3)
     loop.take_step(1)
     loop.take_step(2)
-    engine, passes = loop.learner.engine, []
+    engine, passes = loop.train_module.engine, []
 
     def watched(work):
         def run(argument):

@@ -7,8 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from dstrain.cluster.local import run_local_ranks
-from dstrain.cluster.rank import Job
+from dstrain.distributed.local import run_local_ranks
+from dstrain.distributed.worker import Job
 
 _MODULE = "tests.pretended.launch"
 

@@ -6,7 +6,8 @@ import math
 import pytest
 
 from dstrain.config.loading import load_config
-from dstrain.training.run_folder import open_run, read_journal
+from dstrain.runs.folder import open_run
+from dstrain.runs.jsonl import read_jsonl
 from tests import tiny
 from tests.launching import train_here
 from tests.methods.bilevel.tasks import write_tasks
@@ -100,12 +101,12 @@ def test_a_planted_fault_is_caught(results, fault, message):
 def test_a_method_trains_validates_resumes_and_generates(results, configure, name):
     config, seen = configure(name), results["runs"][name]
     folder, kernels = open_run(config.output), METHODS[VARIANTS[name][0]][2]
-    starts = read_journal(folder.path / "starts.jsonl")
+    starts = read_jsonl(folder.path / "starts.jsonl")
     assert [(start["step"], start["device"], start["ranks"]) for start in starts] == [
         (0, "cuda", 2),
         (1, "cuda", 2),
     ]
-    assert len(read_journal(folder.path / "samples.jsonl")) == 1 and len(seen["texts"]) == 2
+    assert len(read_jsonl(folder.path / "samples.jsonl")) == 1 and len(seen["texts"]) == 2
     assert kernels - ({LOSS} if "reference" in name else set()) <= seen["training"].keys()
     assert "kernel cuDNN attention" not in seen["training"] | seen["generating"]
     if "dropout" in name:

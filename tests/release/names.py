@@ -13,14 +13,15 @@ from pydantic import BaseModel
 
 import dstrain
 from dstrain.cli import app
-from dstrain.cluster.site import Site
 from dstrain.config.data import Source
 from dstrain.config.schema import Config
 from dstrain.methods.registry import BUILT_IN, method_class
+from dstrain.moved import MOVED
+from dstrain.scheduler.site import Site
 
 PLUG_IN_MODULES = (
-    "cluster.ranks", "config.base", "config.data", "data.batches", "data.corpus", "data.example",
-    "data.tokens", "models.architecture", "models.packing",
+    "config.base", "config.data", "data.batches", "data.corpus", "data.example", "data.steps", "data.tokens",
+    "distributed.ranks", "engine.hvp", "models.attention.packing", "models.hf.architecture",
 )  # fmt: skip
 REQUIRED = "required"
 
@@ -33,7 +34,8 @@ def breaks(released):
     """A line for each released name that would no longer work as it did."""
     for path, described in released["python"].items():
         try:
-            yield from _python_breaks(path, described, describe_object(pkgutil.resolve_name(path)))
+            value = pkgutil.resolve_name(path)
+            yield from _python_breaks(path, _with_new_keywords(described, value), describe_object(value))
         except (ImportError, AttributeError):
             yield f"{path} is gone"
     for section, today in (("commands", commands()), ("config", config_keys())):
@@ -51,12 +53,8 @@ def breaks(released):
 def python_names():
     """The public functions, the plug-in modules, and every type that their signatures lead to."""
     names = {f"dstrain:{name}": getattr(dstrain, name) for name in dstrain.__all__}
-    names["dstrain.engine.twin:Twin"] = pkgutil.resolve_name("dstrain.engine.twin:Twin")
-    for module in _modules("jobs"):
-        command = module.__name__.rpartition(".")[2]
-        for name in filter(vars(module).__contains__, (command, f"{command}_command")):
-            names[f"{module.__name__}:{name}"] = getattr(module, name)
-    for module in [*_modules("methods"), *(importlib.import_module(f"dstrain.{m}") for m in PLUG_IN_MODULES)]:
+    offered = [importlib.import_module(f"dstrain.{module}") for module in PLUG_IN_MODULES]
+    for module in [*_modules("api"), *_modules("methods"), *offered]:
         own = {n: v for n, v in vars(module).items() if callable(v) and v.__module__ == module.__name__}
         names |= {f"{module.__name__}:{name}": value for name, value in own.items() if name[0] != "_"}
     waiting = list(names.values())
@@ -108,6 +106,16 @@ def _keys(settings, prefix=""):
         )
         for section in sections:
             yield from _keys(section, f"{prefix}{name}.")
+
+
+def _with_new_keywords(released, value):
+    """A renamed argument counts as the old one. `test_moved.py` checks that both keywords work."""
+    owners = [f"{kind.__module__}:{kind.__name__}" for kind in getattr(value, "__mro__", ())]
+    rows = [(*f"dstrain.{row}".rsplit(".", 1), new) for row, new in MOVED.items()]
+    new = {old: new for owner, old, new in rows if owner in owners}
+    return {
+        member: listed and [new.get(name, name) for name in listed] for member, listed in released.items()
+    }
 
 
 def _python_breaks(path, released, today):

@@ -40,16 +40,16 @@ def config_of(name, root, output):
 
 def write_inputs():
     from tests import tiny, tiny_lms
-    from tests.experts import shelf
+    from tests.experts import samples
     from tests.methods.bilevel.tasks import write_tasks
 
     tiny.save_masked_model(ROOT / "models/masked")
     for kind in ("llama", "t5"):
         tiny_lms.save_lm(ROOT / "models" / kind, kind)
-    shelf.save_embedder(ROOT / "models")
+    samples.save_embedder(ROOT / "models")
     shutil.rmtree(ROOT / "models/encoder")
     tiny.write_rows(ROOT / "rows.jsonl", tiny.make_rows(23))
-    tiny.write_rows(ROOT / "expert-rows.jsonl", shelf.rows_of(shelf.NUMBERS, shelf.ANIMALS))
+    tiny.write_rows(ROOT / "expert-rows.jsonl", samples.rows_of(samples.NUMBERS, samples.ANIMALS))
     (ROOT / "tasks").mkdir()
     write_tasks(ROOT / "tasks")
 
@@ -67,7 +67,7 @@ def main(target):
     import names
 
     import dstrain
-    from tests.experts.shelf import library_config
+    from tests.experts.samples import library_config
     from tests.launching import train_each
     from tests.reference import logged
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
-from dstrain.models.weight_files import WeightFiles
+from dstrain.models.hf.weight_files import WeightFiles
 from dstrain.storage import reader
 
 TENSORS = {

@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 import dstrain
-from dstrain.training import attempt
+from dstrain.training import trainer
 from tests.launching import train_here
 
 
@@ -49,7 +49,7 @@ def bad(tmp_path_factory, masked_model):
     ],
 )
 def test_the_cause_is_named_early(make_config, bad, tmp_path, monkeypatch, override, message):
-    monkeypatch.setattr(attempt, "assemble", lambda *_: pytest.fail("weights were about to load"))
+    monkeypatch.setattr(trainer, "load_train_module", lambda *_: pytest.fail("weights were about to load"))
     with pytest.raises(dstrain.UserError, match=message):
         train_here(make_config(tmp_path / "run", override.format(bad=bad)))
     assert not (tmp_path / "run").exists()

@@ -7,7 +7,8 @@ import torch
 
 import dstrain
 from dstrain.config.loading import load_config
-from dstrain.training.run_folder import RunFolder, read_journal
+from dstrain.runs.folder import RunFolder
+from dstrain.runs.jsonl import read_jsonl
 from tests import tiny
 from tests.launching import train_each, train_here
 from tests.reference import assert_close_overall, logged, saved_tensors
@@ -29,7 +30,7 @@ SAME_LAYOUT = {
 
 
 def timeless(run):
-    return [line | {"tokens_per_s": None} for line in read_journal(run / "metrics.jsonl")]
+    return [line | {"tokens_per_s": None} for line in read_jsonl(run / "metrics.jsonl")]
 
 
 @pytest.fixture(scope="module")

@@ -13,9 +13,9 @@ from dstrain.models.autoregressive import AutoregressiveNetwork, Perturbation
 
 class Embedder(Instruction):
     def fill(
-        self, network: AutoregressiveNetwork, examples: Sequence[Prefixed], dials: Tensor
+        self, network: AutoregressiveNetwork, examples: Sequence[Prefixed], outputs: Tensor
     ) -> tuple[Sequence[Tokens], Perturbation]:
-        return examples, at_prefixes(network, examples, torch.index_copy, dials.flatten(0, 1))
+        return examples, at_prefixes(network, examples, torch.index_copy, outputs.flatten(0, 1))
 
 
 class DirectEmbedder(Embedder):

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from dstrain.data.tokens import Tokens
+from dstrain.distributed.devices import to_device
 from dstrain.methods.bilevel.corpus import BLANK, MetaTrain, Prefixed
 from dstrain.methods.bilevel.instruction import InstanceReader, Instruction, at_prefixes, task_numbers
 from dstrain.models.autoregressive import AutoregressiveNetwork, Perturbation
-from dstrain.models.packing import to_device
 
 _PROBES_PER_TASK = 16
 _CHOICES_LOGGED = 8
@@ -37,15 +37,15 @@ class Extractor(Instruction):
         return scores.masked_fill(to_device(np.stack(barred), scores.device), -torch.inf)
 
     def fill(
-        self, network: AutoregressiveNetwork, examples: Sequence[Prefixed], dials: Tensor
+        self, network: AutoregressiveNetwork, examples: Sequence[Prefixed], outputs: Tensor
     ) -> tuple[Sequence[Tokens], Perturbation | None]:
-        filled = list(map(self._with_winner, examples, dials.argmax(1).tolist()))
-        if not dials.requires_grad:
+        filled = list(map(self._with_winner, examples, outputs.argmax(1).tolist()))
+        if not outputs.requires_grad:
             return filled, None
         # The winner's ids give onehot·E. This adds (p - sg(p))·E, which is zero, but has a gradient.
-        shares = dials.softmax(1)
+        shares = outputs.softmax(1)
         lengths = [len(example.prefix) for example in filled]
-        owner = to_device(np.arange(len(filled)).repeat(lengths), dials.device)
+        owner = to_device(np.arange(len(filled)).repeat(lengths), outputs.device)
         offers = [self._padded(example.task)[:, : len(example.prefix)].T.ravel() for example in filled]
         embeddings = network.embed(offers).unflatten(0, (sum(lengths), self._slots))
         nudges = (shares - shares.detach()).index_select(0, owner)

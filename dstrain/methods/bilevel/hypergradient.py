@@ -27,7 +27,7 @@ def hypergradient(
     """-∂⟨∇L_in, u⟩/∂φ for u = Σ (I - γH)^m v over m from 0 to `steps`. It uses up `outer_gradient`, v.
 
     The paper's leading γ is left out: it would only push the result below Adam's epsilon. `multiply` is
-    that of `Twin.curvature`, and `add_up` sums a number over the ranks.
+    that of `ShardedHvp.curvature`, and `add_up` sums a number over the ranks.
     """
     term = outer_gradient
     if not steps:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from dstrain.data.tokens import Tokens
+from dstrain.distributed.devices import to_device
 from dstrain.methods.bilevel.corpus import Prefixed
+from dstrain.models.attention.packing import Packing
 from dstrain.models.autoregressive import AutoregressiveNetwork, Perturbation
-from dstrain.models.packing import Packing, to_device
 
 
 class Instruction(nn.Module, ABC):
@@ -23,7 +24,7 @@ class Instruction(nn.Module, ABC):
 
     @abstractmethod
     def fill(
-        self, network: AutoregressiveNetwork, examples: Sequence[Prefixed], dials: Tensor
+        self, network: AutoregressiveNetwork, examples: Sequence[Prefixed], outputs: Tensor
     ) -> tuple[Sequence[Tokens], Perturbation | None]:
         """The examples to run, and the change to their embeddings that puts the instruction in."""
 

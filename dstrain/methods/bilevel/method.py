@@ -13,7 +13,7 @@ from dstrain.data.corpus import Corpus
 from dstrain.data.example import Example
 from dstrain.data.tokens import Layout, Tokens
 from dstrain.errors import UserError
-from dstrain.methods.base import Generation, Method, Request, Sizes, Stage, Term
+from dstrain.methods.base import Generation, Method, MethodContext, Request, Sizes, Term
 from dstrain.methods.bilevel.corpus import MetaTrain, Prefixed
 from dstrain.methods.bilevel.embedder import DirectEmbedder, InstanceEmbedder
 from dstrain.methods.bilevel.extractor import DirectExtractor, InstanceExtractor
@@ -24,9 +24,9 @@ from dstrain.methods.bilevel.settings import BilevelSettings
 from dstrain.methods.bilevel.split import meta_test_tasks, only_tasks, task_categories
 from dstrain.methods.sft.method import Sft
 from dstrain.methods.sft.settings import SftSettings
-from dstrain.models.architecture import Architecture
 from dstrain.models.autoregressive import AutoregressiveNetwork
-from dstrain.models.learned import learned_state, learned_tensors
+from dstrain.models.hf.architecture import Architecture
+from dstrain.models.hf.learned import learned_state, learned_tensors
 
 FORMAT_VERSION = 1
 _LEARNED, _ADAM = "instructions", "adam/"
@@ -69,16 +69,18 @@ class Bilevel(Method):
         return self.corpus, valid
 
     @property
-    def needs_twin(self) -> bool:
+    def needs_hvp(self) -> bool:
         return True
 
-    def start(self, stage: Stage) -> None:
+    def start(self, context: MethodContext) -> None:
         assert self.corpus is not None
-        width = stage.twin.network.model.get_input_embeddings().embedding_dim
+        width = context.hvp.network.model.get_input_embeddings().embedding_dim
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(stage.seed)
-            self.instruction = self.draw_instruction(width).to(stage.ranks.device)
-        self.outer_step = OuterStep(self.instruction, self.corpus.meta_test, self._sft, self.settings, stage)
+            torch.default_generator.manual_seed(context.seed)
+            self.instruction = self.draw_instruction(width).to(context.ranks.device)
+        self.outer_step = OuterStep(
+            self.instruction, self.corpus.meta_test, self._sft, self.settings, context
+        )
         self._started = True
 
     @property
@@ -98,8 +100,8 @@ class Bilevel(Method):
         if not (prefixed and self._started):  # validation has manual instructions, and a plan has padding
             return self._sft.loss(network, batch)
         with torch.no_grad():
-            dials = self.instruction(prefixed)
-        examples, perturb = self.instruction.fill(network, prefixed, dials)
+            outputs = self.instruction(prefixed)
+        examples, perturb = self.instruction.fill(network, prefixed, outputs)
         return {"tokens": network.loss(*self._sft.scored(examples, network.device), perturb)}
 
     def generate(self, network: AutoregressiveNetwork, request: Request) -> list[Generation]:

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from dstrain.data.batches import MicroBatch
 from dstrain.data.corpus import Corpus
-from dstrain.data.order import Order
+from dstrain.data.order import ExampleOrder
+from dstrain.data.steps import CorpusSteps
 from dstrain.data.tokens import Tokens
-from dstrain.methods.base import Stage
+from dstrain.methods.base import MethodContext
 from dstrain.methods.bilevel.hypergradient import Diverged, hypergradient
 from dstrain.methods.bilevel.instruction import Instruction
 from dstrain.methods.bilevel.settings import BilevelSettings
@@ -27,11 +28,17 @@ _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
 class OuterStep:
     def __init__(
-        self, instruction: Instruction, meta_test: Corpus, sft: Sft, settings: BilevelSettings, stage: Stage
+        self,
+        instruction: Instruction,
+        meta_test: Corpus,
+        sft: Sft,
+        settings: BilevelSettings,
+        context: MethodContext,
     ) -> None:
-        self._instruction, self._meta_test = instruction, meta_test
-        self._sft, self._settings, self._stage = sft, settings, stage
-        self._order = Order(meta_test, stage.seed, settings.outer_batch_size, None)
+        self._instruction = instruction
+        self._sft, self._settings, self._context = sft, settings, context
+        order = ExampleOrder(meta_test, context.seed, settings.outer_batch_size, None)
+        self._meta_test = CorpusSteps(meta_test, order)
         self._adam = torch.optim.Adam(instruction.parameters(), settings.rate, fused=True)
 
     def __call__(self, examples: Sequence[Tokens], step: int) -> dict[str, Any]:
@@ -63,11 +70,10 @@ class OuterStep:
         self._adam.load_state_dict(self._adam.state_dict() | {"state": moments})
 
     def _outer_gradient(self, step: int) -> tuple[Tensor, Tensor]:
-        indices = self._order.examples(step // self._settings.inner_steps)
-        examples = [self._meta_test[index] for index in indices]
-        network, share_of = self._stage.twin.network, self._shares(examples)
-        batches = self._stage.micro_batches(examples, step)
-        return self._stage.twin.gradient(
+        examples = self._meta_test(step // self._settings.inner_steps)
+        network, share_of = self._context.hvp.network, self._shares(examples)
+        batches = self._context.micro_batches(examples, step)
+        return self._context.hvp.gradient(
             [
                 lambda batch=batch: share_of(batch) * self._sft.loss(network, batch)["tokens"]
                 for batch in batches
@@ -76,22 +82,22 @@ class OuterStep:
 
     def _backward(self, outer_gradient: Tensor, examples: Sequence[Tokens], step: int) -> None:
         """Leave the hypergradient, summed over the ranks, in the instruction's parameters."""
-        batches, share_of = self._stage.micro_batches(examples, step), self._shares(examples)
-        dials = self._instruction([example for batch in batches for example in batch.examples])
-        loose = dials.detach().requires_grad_()
+        batches, share_of = self._context.micro_batches(examples, step), self._shares(examples)
+        outputs = self._instruction([example for batch in batches for example in batch.examples])
+        loose = outputs.detach().requires_grad_()
         losses, start = [], 0
         for batch in batches:
             rows = slice(start, start := start + len(batch.examples))
             losses.append(partial(self._inner_loss, batch, share_of(batch), loose, rows))
-        multiply = self._stage.twin.curvature(losses, loose)
+        multiply = self._context.hvp.curvature(losses, loose)
         steps, gamma = self._settings.neumann_steps, self._settings.neumann_gamma
-        dials.backward(hypergradient(outer_gradient, multiply, steps, gamma, self._add_up))
+        outputs.backward(hypergradient(outer_gradient, multiply, steps, gamma, self._add_up))
         for parameter in self._instruction.parameters():
             torch.distributed.all_reduce(parameter.grad)
 
-    def _inner_loss(self, batch: Any, share: float, dials: Tensor, rows: slice) -> Tensor:
-        network = self._stage.twin.network
-        examples, perturb = self._instruction.fill(network, batch.examples, dials[rows])
+    def _inner_loss(self, batch: Any, share: float, outputs: Tensor, rows: slice) -> Tensor:
+        network = self._context.hvp.network
+        examples, perturb = self._instruction.fill(network, batch.examples, outputs[rows])
         return share * network.twice_differentiable_loss(*self._sft.scored(examples, network.device), perturb)
 
     def _shares(self, examples: Sequence[Tokens]) -> Callable[[MicroBatch], float]:
@@ -100,8 +106,8 @@ class OuterStep:
         return lambda batch: 0.0 if batch.filler else 1 / divisor
 
     def _add_up(self, share: Tensor) -> float:
-        return self._stage.ranks.sum([share])[0]
+        return self._context.ranks.sum([share])[0]
 
     def _warn(self, cause: str) -> None:
-        if self._stage.ranks.is_main:
+        if self._context.ranks.is_main:
             log.warning(f"{cause} The instruction stays as it is, and the model trains on.")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from dstrain.data.batches import MicroBatch
 from dstrain.data.tokens import Role, Tokens
+from dstrain.distributed.devices import to_device
 from dstrain.methods.base import Term
 from dstrain.methods.cmlm.layout import CmlmLayout, source_length
 from dstrain.methods.cmlm.noise import draw_masks, target_counts
@@ -17,9 +18,9 @@ from dstrain.methods.cmlm.prompts import CachedPrompts, target_length_logits
 from dstrain.methods.cmlm.settings import CmlmSettings
 from dstrain.methods.masked.layout import Markers
 from dstrain.methods.masked.method import MaskedMethod
+from dstrain.models.attention.mixing import Mixing
+from dstrain.models.attention.packing import Packing
 from dstrain.models.masked import MaskedNetwork
-from dstrain.models.mixing import Mixing
-from dstrain.models.packing import Packing, to_device
 
 
 class Cmlm(MaskedMethod):

@@ -9,7 +9,7 @@ from dstrain.data.batches import MicroBatch
 from dstrain.data.tokens import Role, Tokens
 from dstrain.kernels.philox import RANGE, random_words
 from dstrain.methods.masked.streams import Stream
-from dstrain.models.packing import Packing
+from dstrain.models.attention.packing import Packing
 
 
 def target_counts(examples: Sequence[Tokens], slots: Sequence[int], seed: int, step: int) -> np.ndarray:

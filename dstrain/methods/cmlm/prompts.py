@@ -7,14 +7,15 @@ import numpy as np
 from torch import Tensor
 
 from dstrain.data.tokens import Role, Tokens
+from dstrain.distributed.devices import to_device
 from dstrain.methods.cmlm.layout import MARKERS_A_SIDE, source_length
 from dstrain.methods.masked.decoding import Canvas
 from dstrain.methods.masked.layout import Markers
 from dstrain.methods.masked.method import Beam
+from dstrain.models.attention.mixing import Mixing, SourceCache
+from dstrain.models.attention.packing import Packing
 from dstrain.models.length_head import span_means
 from dstrain.models.masked import MaskedNetwork, pack
-from dstrain.models.mixing import Mixing, SourceCache
-from dstrain.models.packing import Packing, to_device
 
 
 def target_length_logits(network: MaskedNetwork, source_states: Tensor, sources: Packing) -> Tensor:

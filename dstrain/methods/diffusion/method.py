@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from dstrain.data.batches import MicroBatch
 from dstrain.data.tokens import Role, Tokens
+from dstrain.distributed.devices import to_device
 from dstrain.kernels import masking
 from dstrain.methods.base import Term
 from dstrain.methods.diffusion.layout import DiffusionLayout
@@ -20,7 +21,6 @@ from dstrain.methods.masked.layout import Markers
 from dstrain.methods.masked.method import MaskedMethod
 from dstrain.models.length_head import LengthHead
 from dstrain.models.masked import EncoderPass, MaskedNetwork
-from dstrain.models.packing import to_device
 
 
 class Diffusion(MaskedMethod):
@@ -91,7 +91,7 @@ class Diffusion(MaskedMethod):
 
     def masked(self, batch: MicroBatch) -> np.ndarray:
         views = draw_views(batch, self.settings, torch.device("cpu"))
-        noised, _ = masking.twin(views.ids, views.noise, self.layout.markers.mask, batch.seed, batch.step)
+        noised, _ = masking.eager(views.ids, views.noise, self.layout.markers.mask, batch.seed, batch.step)
         return (noised != views.ids).numpy()
 
     def _noised(self, batch: MicroBatch, device: torch.device) -> NoisedBatch:

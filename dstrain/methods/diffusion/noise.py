@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from dstrain.data.batches import MicroBatch
+from dstrain.distributed.devices import to_device
 from dstrain.kernels.masking import Noise, mask_and_select
 from dstrain.kernels.philox import RANGE, random_uniform
 from dstrain.methods.diffusion.settings import DiffusionSettings
 from dstrain.methods.masked.streams import Stream
-from dstrain.models.packing import Packing, to_device
+from dstrain.models.attention.packing import Packing
 
 LEAST_TIME = 0.001
 """Continuous time starts here, which bounds the 1/t weight."""

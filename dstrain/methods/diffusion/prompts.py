@@ -7,11 +7,12 @@ import numpy as np
 from torch import Tensor
 
 from dstrain.data.tokens import Role, Tokens
+from dstrain.distributed.devices import to_device
 from dstrain.methods.diffusion.layout import DiffusionLayout
 from dstrain.methods.masked.decoding import Canvas
 from dstrain.methods.masked.method import Beam
+from dstrain.models.attention.packing import Packing
 from dstrain.models.masked import EncoderPass, MaskedNetwork, pack
-from dstrain.models.packing import Packing, to_device
 
 
 def length_head_view(max_length: int) -> int:

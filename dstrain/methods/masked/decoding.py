@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from dstrain.distributed.devices import to_device
 from dstrain.kernels.philox import random_uniform
 from dstrain.methods.masked.settings import Decoding
 from dstrain.methods.masked.streams import Stream
+from dstrain.models.attention.packing import Packing
 from dstrain.models.choosing import TokenChooser
-from dstrain.models.packing import Packing, to_device
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from torch import Tensor
 from dstrain.data.example import Example
 from dstrain.data.packing import runs_within
 from dstrain.data.tokens import Role, Tokens
+from dstrain.distributed.devices import to_device
 from dstrain.errors import UserError
 from dstrain.methods.base import Generation, Method, Request
 from dstrain.methods.masked.decoding import Canvas, Draft, denoise
@@ -19,7 +20,6 @@ from dstrain.methods.masked.layout import MaskedLayout
 from dstrain.methods.masked.settings import Decoding
 from dstrain.models.choosing import TokenChooser, log_probabilities
 from dstrain.models.masked import MaskedNetwork
-from dstrain.models.packing import to_device
 
 MASK_SIGN = "▒"
 

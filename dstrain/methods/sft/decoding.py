@@ -8,11 +8,11 @@ import torch
 import transformers
 from torch import Tensor
 
+from dstrain.distributed.devices import to_device
 from dstrain.kernels.philox import random_uniform
 from dstrain.kernels.sdpa import without_cudnn_attention
 from dstrain.methods.sft.settings import Decoding
 from dstrain.models.autoregressive import AutoregressiveNetwork
-from dstrain.models.packing import to_device
 
 
 @without_cudnn_attention()

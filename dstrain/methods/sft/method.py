@@ -15,6 +15,7 @@ from dstrain.data.example import Example
 from dstrain.data.instructions import InstructedLayout, Prompter, shortened
 from dstrain.data.packing import runs_within
 from dstrain.data.tokens import Role, Tokens
+from dstrain.distributed.devices import to_device
 from dstrain.errors import UserError
 from dstrain.methods.base import Generation, Method, Request, Sizes, Term
 from dstrain.methods.sft.chat import Chat
@@ -23,10 +24,9 @@ from dstrain.methods.sft.layout import CausalLayout, Seq2SeqLayout
 from dstrain.methods.sft.neftune import add_noise
 from dstrain.methods.sft.settings import Decoding, SftSettings
 from dstrain.methods.sft.templates import choose_template
-from dstrain.models.architecture import Architecture
 from dstrain.models.autoregressive import AutoregressiveNetwork, Predictions
 from dstrain.models.causal import CausalNetwork
-from dstrain.models.packing import to_device
+from dstrain.models.hf.architecture import Architecture
 from dstrain.models.seq2seq import Seq2SeqNetwork
 
 

@@ -5,8 +5,9 @@ import torch
 from torch import Tensor
 
 from dstrain.data.batches import MicroBatch
+from dstrain.distributed.devices import to_device
 from dstrain.kernels.philox import random_words
-from dstrain.models.packing import Packing, to_device
+from dstrain.models.attention.packing import Packing
 
 _HALF = 1 << 16
 

@@ -8,13 +8,13 @@ import peft
 import pytest
 import torch
 
-from dstrain.data.order import Order
-from dstrain.engine.manifest import read_manifest
-from dstrain.engine.shards import Checkpoint
-from dstrain.models.lora import Lora
+from dstrain.checkpoint.shards import Checkpoint
+from dstrain.data.order import ExampleOrder
+from dstrain.models.adapters.lora import Lora
+from dstrain.runs.base_model import base_files, base_meta_model
+from dstrain.runs.folder import open_run
 from dstrain.storage.tensors import read_whole
-from dstrain.training.run_folder import open_run
-from dstrain.training.setup import base_blueprint, base_files, plan_course
+from dstrain.training.spec import build_run_spec
 from tests.launching import train_each, train_here
 from tests.methods.bilevel.dense import OuterProblem
 from tests.tiny_lms import load_stock
@@ -37,10 +37,10 @@ BUDGETS = {1: 300, 2: 100, 3: 4096}
 """A few micro-batches; an example in each, and filler; one micro-batch, whose graph is kept."""
 
 
-def stock_model(config, course):
+def stock_model(config, spec):
     model = load_stock(config.model.name)
     if adapter := config.model.adapter:
-        lora = Lora.among(base_blueprint(config, course.method, base_files(config.model)).weights, adapter)
+        lora = Lora.among(base_meta_model(config, spec.method, base_files(config.model)).weights, adapter)
         peft.inject_adapter_in_model(peft.LoraConfig(r=2, lora_alpha=2, target_modules=lora.layers), model)
         peft.set_peft_model_state_dict(model, {n: read_whole(lora.factors, n) for n in lora.factors.shapes})
     return model.double()
@@ -51,12 +51,12 @@ def dense(configure):
     @cache
     def solve(kind, variant, setting):
         config = configure(kind, variant, *SETTINGS[setting])
-        course = plan_course(config)
-        model, corpus = stock_model(config, course), course.train
+        spec = build_run_spec(config)
+        model, corpus = stock_model(config, spec), spec.train
         torch.manual_seed(config.train.seed)
-        phi = course.method.draw_instruction(model.get_input_embeddings().embedding_dim).state_dict()
-        inner = [corpus[index] for index in course.order.examples(1)]
-        outer = [corpus.meta_test[index] for index in Order(corpus.meta_test, 0, 2, None).examples(1)]
+        phi = spec.method.draw_instruction(model.get_input_embeddings().embedding_dim).state_dict()
+        inner = [corpus[index] for index in spec.order.examples(1)]
+        outer = [corpus.meta_test[index] for index in ExampleOrder(corpus.meta_test, 0, 2, None).examples(1)]
         problem = OuterProblem(model, phi, inner, outer, corpus)
         return SimpleNamespace(problem=problem, gamma=0.5 / problem.hessian_norm())
 
@@ -105,7 +105,7 @@ def test_the_sharded_outer_step_equals_dense_double_backward(runs, dense, ranks,
     without_hessian = flat(problem.hypergradient(NEUMANN_STEPS, 0).values())
     assert relative_error(without_hessian, expected) > 1e-2, "or this test could not see the Hessian"
     assert metrics["hypergrad_norm"] == pytest.approx(float(expected.norm()), rel=1e-4)
-    state = Checkpoint(folder.checkpoint(1), read_manifest(folder.checkpoint(1))).extras()
+    state = Checkpoint.open(folder.checkpoint(1)).extras()
     clipped = flat(state[f"method/adam/{index}/exp_avg"] for index in range(len(problem.phi))) / 0.1
     assert relative_error(clipped, expected / max(1, float(expected.norm()))) < 1e-4
 

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 import dstrain
 from dstrain.config.loading import load_config
 from dstrain.errors import UserError
-from dstrain.training.run_folder import read_journal
-from dstrain.training.setup import plan_course
+from dstrain.runs.jsonl import read_jsonl
+from dstrain.training.spec import build_run_spec
 from tests import tiny
 from tests.launching import train_each, train_here
 from tests.tiny_lms import load_stock
@@ -27,7 +27,7 @@ RESUMED = [("embedder ic", "fp32"), ("extractor ic", "fp32"), ("embedder dp", "b
 
 
 def journal(config):
-    return [line | {"tokens_per_s": 0} for line in read_journal(Path(config.output) / "metrics.jsonl")]
+    return [line | {"tokens_per_s": 0} for line in read_jsonl(Path(config.output) / "metrics.jsonl")]
 
 
 def exported(config, name):
@@ -120,15 +120,15 @@ def test_a_blank_can_be_offered(configure):
 
 
 def test_without_padding_the_model_reads_the_chosen_exemplar_alone(configure):
-    course = plan_course(configure("llama", "extractor dp", "method.attend_padding=false"))
+    spec = build_run_spec(configure("llama", "extractor dp", "method.attend_padding=false"))
     extractor, examples = (
-        course.method.draw_instruction(16),
-        [course.train[i] for i in range(len(course.train))],
+        spec.method.draw_instruction(16),
+        [spec.train[i] for i in range(len(spec.train))],
     )
     with torch.no_grad():
         filled, _ = extractor.fill(None, examples, extractor(examples))
     for before, after in zip(examples, filled, strict=True):
-        shown = course.train.candidates[before.task].shown[int(before.own == 0)]
+        shown = spec.train.candidates[before.task].shown[int(before.own == 0)]
         assert after.ids[after.prefix].tolist() == shown, "the first candidate that is not the example itself"
         assert after.ids[after.prefix.stop :].tolist() == before.ids[before.prefix.stop :].tolist()
 
@@ -153,4 +153,4 @@ def test_any_rows_with_a_task_will_do(configure, tmp_path):
 )
 def test_what_cannot_work_is_refused_before_weights_load(configure, pairs, setting, message):
     with pytest.raises(UserError, match=message):
-        plan_course(configure("llama", "embedder dp", setting.format(pairs=pairs)))
+        build_run_spec(configure("llama", "embedder dp", setting.format(pairs=pairs)))

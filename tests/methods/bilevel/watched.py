@@ -2,7 +2,7 @@
 
 import torch
 
-from dstrain.engine import twin as twin_module
+from dstrain.engine import hvp as twin_module
 from dstrain.methods.bilevel.method import Bilevel
 from dstrain.methods.bilevel.settings import BilevelSettings
 
@@ -11,13 +11,13 @@ class Watched(Bilevel):
     class Settings(BilevelSettings):
         notes: str = ""
 
-    def start(self, stage):
-        super().start(stage)
-        self.stage = stage
+    def start(self, context):
+        super().start(context)
+        self.context = context
 
     def before_step(self, examples, step):
-        twin, seen = self.stage.twin, {"most_gathered": 0}
-        curvature, gather = twin.curvature, twin_module._Weight.gather
+        hvp, seen = self.context.hvp, {"most_gathered": 0}
+        curvature, gather = hvp.curvature, twin_module._Weight.gather
 
         def first_product(losses, other):
             multiply = curvature(losses, other)
@@ -32,26 +32,26 @@ class Watched(Bilevel):
 
         def counting(weight):
             whole = gather(weight)
-            units = {id(twin.unit_of[alive]) for alive in twin.gathered.values()}
+            units = {id(hvp.unit_of[alive]) for alive in hvp.gathered.values()}
             seen["most_gathered"] = max(seen["most_gathered"], len(units))
             self.weights[weight.start, weight.share] = weight
             return whole
 
-        self.weights, twin.curvature, twin_module._Weight.gather = {}, first_product, counting
+        self.weights, hvp.curvature, twin_module._Weight.gather = {}, first_product, counting
         before = [part.clone() for part in self.engine_state()]
         try:
             metrics = super().before_step(examples, step)
         finally:
-            twin.curvature, twin_module._Weight.gather = curvature, gather
+            hvp.curvature, twin_module._Weight.gather = curvature, gather
         seen["untouched"] = all(map(torch.equal, before, self.engine_state()))
-        seen["phi"] = self.stage.ranks.gather(self.instruction.state_dict())
-        if self.stage.ranks.is_main:
+        seen["phi"] = self.context.ranks.gather(self.instruction.state_dict())
+        if self.context.ranks.is_main:
             torch.save(seen, self.settings.notes)
         return metrics
 
     def whole(self, vector):
         """Every rank's shards, as one tensor for each trained weight."""
-        shards = self.stage.ranks.gather(vector)
+        shards = self.context.ranks.gather(vector)
         return [
             torch.cat([shard[start : start + share] for shard in shards])[: weight.shape.numel()]
             for (start, share), weight in sorted(self.weights.items())
@@ -59,7 +59,7 @@ class Watched(Bilevel):
         ]
 
     def engine_state(self):
-        zero = self.stage.micro_batches.__self__.engine.deepspeed.optimizer
+        zero = self.context.micro_batches.__self__.engine.deepspeed.optimizer
         moments = [tensor for state in zero.optimizer.state.values() for tensor in state.values()]
         weights = [*zero.fp16_partitioned_groups_flat, *zero.fp32_partitioned_groups_flat]
         return [*weights, zero.grad_partitions_flat_buffer, *moments]

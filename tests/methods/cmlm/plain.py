@@ -26,11 +26,11 @@ def mixed_pass(model, source, target):
     return states[0], logits
 
 
-def step_loss(model, length_head, course, step):
-    method, examples = course.method, [course.train[index] for index in course.order.examples(step)]
+def step_loss(model, length_head, spec, step):
+    method, examples = spec.method, [spec.train[index] for index in spec.order.examples(step)]
     token_sum = length_sum = count = 0
     for slot, example in enumerate(examples):
-        masked = method.masked(MicroBatch([example], [slot], course.config.train.seed, step))
+        masked = method.masked(MicroBatch([example], [slot], spec.config.train.seed, step))
         cut = example.count(Role.PROMPT) + 2
         noised = np.where(masked, method.layout.markers.mask, example.ids).tolist()
         states, logits = mixed_pass(model, noised[:cut], noised[cut:])

@@ -7,16 +7,16 @@ import transformers
 from dstrain.config.schema import MethodConfig
 from dstrain.data.example import Example
 from dstrain.data.tokens import Role
-from dstrain.jobs.load import Model
+from dstrain.inference.model import Model
 from dstrain.methods.base import Request
 from dstrain.methods.masked.method import MASK_SIGN, Beam
 from dstrain.methods.registry import create_method
-from dstrain.models.architecture import load_architecture
-from dstrain.models.building import draw_blueprint
+from dstrain.models.attention.mixing import Mixing
+from dstrain.models.attention.packing import Packing
+from dstrain.models.hf.architecture import load_architecture
+from dstrain.models.hf.weight_files import open_weights
 from dstrain.models.masked import pack
-from dstrain.models.mixing import Mixing
-from dstrain.models.packing import Packing
-from dstrain.models.weight_files import open_weight_files
+from dstrain.models.meta_model import build_meta_model
 from tests import tiny
 from tests.methods.cmlm import plain
 
@@ -28,8 +28,8 @@ EXAMPLES = [Example(**row) for row in tiny.make_rows(6, longest=12)]
 def replica(folder, name="cmlm", **settings):
     architecture = load_architecture(str(folder))
     method = create_method(MethodConfig(name=name, **settings), architecture, None)
-    blueprint = draw_blueprint(architecture, open_weight_files(folder), method.heads)
-    return Model(method, blueprint.replica(CPU, torch.float32))
+    meta_model = build_meta_model(architecture, open_weights(folder), method.heads)
+    return Model(method, meta_model.replica(CPU, torch.float32))
 
 
 @cache

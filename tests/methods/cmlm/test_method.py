@@ -8,9 +8,11 @@ import dstrain
 from dstrain.data.example import Example
 from dstrain.data.fitting import Limits, fit
 from dstrain.data.tally import Tally
+from dstrain.runs.base_model import base_files, base_meta_model
+from dstrain.runs.folder import open_run
+from dstrain.runs.jsonl import read_jsonl
 from dstrain.storage.tensors import read_whole
-from dstrain.training.run_folder import open_run, read_journal
-from dstrain.training.setup import base_blueprint, base_files, plan_course
+from dstrain.training.spec import build_run_spec
 from tests import tiny
 from tests.launching import train_each, train_here
 from tests.methods.cmlm import plain
@@ -20,16 +22,16 @@ CMLM = ("method.name=cmlm", "train.steps=2", "train.eps=1e-4")
 
 
 def plain_trace(config):
-    course = plan_course(config)
-    method = course.method
+    spec = build_run_spec(config)
+    method = spec.method
     model = transformers.AutoModelForMaskedLM.from_pretrained(config.model.name).eval()
-    blueprint = base_blueprint(config, method, base_files(config.model))
-    head = read_whole(blueprint.weights, "heads.length.weight").clone().requires_grad_()
-    names = [name for name in blueprint.network.weights() if name.startswith("model.")]
+    meta_model = base_meta_model(config, method, base_files(config.model))
+    head = read_whole(meta_model.weights, "heads.length.weight").clone().requires_grad_()
+    names = [name for name in meta_model.network.weights() if name.startswith("model.")]
     parameters = {name: model.get_parameter(name.removeprefix("model.")) for name in names}
 
-    step_loss = partial(plain.step_loss, model, head, course)
-    rates = [course.schedule.rate(step) for step in range(1, course.schedule.steps + 1)]
+    step_loss = partial(plain.step_loss, model, head, spec)
+    rates = [spec.schedule.rate(step) for step in range(1, spec.schedule.steps + 1)]
     return train_plainly({**parameters, "heads.length.weight": head}, step_loss, rates, config.train)
 
 
@@ -53,7 +55,7 @@ def test_two_ranks_equal_plain_transformers(make_config, masked_model, tmp_path)
 
 
 def test_a_prompt_that_was_cut_does_not_teach_the_length_head(make_config, tmp_path):
-    method = plan_course(make_config(tmp_path, *CMLM, "data.max_length=24")).method
+    method = build_run_spec(make_config(tmp_path, *CMLM, "data.max_length=24")).method
     rows = [Example("eins " * 40, "one two"), Example("eins", "one")]
     examples = [
         fit(row, tokens, Limits(24), Tally()) for row, tokens in zip(rows, method.layout(rows), strict=True)
@@ -62,10 +64,10 @@ def test_a_prompt_that_was_cut_does_not_teach_the_length_head(make_config, tmp_p
 
 
 def test_the_expected_divisor_is_the_mean_of_the_drawn_ones(make_config, tmp_path):
-    course = plan_course(make_config(tmp_path, *CMLM))
-    examples = [course.train[index] for index in range(20)]
-    drawn = [course.method.terms_at(examples, 0, step)["tokens"].divisor for step in range(200)]
-    assert np.mean(drawn) == pytest.approx(course.method.terms(examples)["tokens"].divisor, rel=0.03)
+    spec = build_run_spec(make_config(tmp_path, *CMLM))
+    examples = [spec.train[index] for index in range(20)]
+    drawn = [spec.method.terms_at(examples, 0, step)["tokens"].divisor for step in range(200)]
+    assert np.mean(drawn) == pytest.approx(spec.method.terms(examples)["tokens"].divisor, rel=0.03)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -76,7 +78,7 @@ def test_the_export_generates_what_the_sharded_model_did(make_config, pairs, tmp
         f"train.precision={precision}",
     ]
     outcome = train_here(make_config(tmp_path, *CMLM, *overrides))
-    samples = [sample for line in read_journal(open_run(tmp_path).samples) for sample in line["samples"]]
+    samples = [sample for line in read_jsonl(open_run(tmp_path).samples) for sample in line["samples"]]
     model = dstrain.load(outcome.model, precision=precision)
     assert model.generate([sample["prompt"] for sample in samples]) == [s["prediction"] for s in samples]
     assert len(samples) == 4

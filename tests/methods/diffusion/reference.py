@@ -9,8 +9,9 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
+from dstrain.runs.base_model import base_files, base_meta_model
 from dstrain.storage.tensors import read_whole
-from dstrain.training.setup import base_blueprint, base_files, plan_course
+from dstrain.training.spec import build_run_spec
 from tests.reference import philox, train_plainly
 
 MASKS, FRESH_MASKS, TIME = 0, 1, 2
@@ -18,8 +19,8 @@ MASKS, FRESH_MASKS, TIME = 0, 1, 2
 
 class PlainDiffusion:
     def __init__(self, config):
-        self.config, self.course = config, plan_course(config)
-        self.settings = self.course.method.settings
+        self.config, self.spec = config, build_run_spec(config)
+        self.settings = self.spec.method.settings
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(config.model.name)
         self.model = transformers.AutoModelForMaskedLM.from_pretrained(
             config.model.name, attn_implementation="eager"
@@ -29,7 +30,7 @@ class PlainDiffusion:
         self.rows = [json.loads(line) for line in lines]
 
         # The length head is new, so its starting weights are all that is taken from dstrain.
-        start = base_blueprint(config, self.course.method, base_files(config.model)).weights
+        start = base_meta_model(config, self.spec.method, base_files(config.model)).weights
         self.parameters = {
             name: self.model.get_parameter(name.removeprefix("model."))
             if name.startswith("model.")
@@ -43,7 +44,7 @@ class PlainDiffusion:
         return train_plainly(self.parameters, self.step_loss, rates, self.config.train)
 
     def step_loss(self, step, rows=None):
-        rows = rows or [self.rows[index] for index in self.course.order.examples(step)]
+        rows = rows or [self.rows[index] for index in self.spec.order.examples(step)]
         denoising = length = maskable = 0
         for slot, row in enumerate(rows):
             prompt = self.tokenizer(row["prompt"]).input_ids

@@ -6,7 +6,7 @@ import transformers
 
 import dstrain
 from dstrain.data.example import Example
-from dstrain.jobs.load import Model
+from dstrain.inference.model import Model
 from dstrain.methods.base import Request
 from dstrain.methods.masked.decoding import lowest, masks_left
 from tests import tiny

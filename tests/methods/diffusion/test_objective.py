@@ -29,7 +29,7 @@ def masks_and_weights(examples, slots=None, step=1, **settings):
     """The views, and for each span which tokens are masked and what they weigh."""
     batch = MicroBatch(examples, slots or list(range(len(examples))), seed=3, step=step)
     views = draw_views(batch, DiffusionSettings(**settings), CPU)
-    noised, weights = masking.twin(views.ids, views.noise, MASK, batch.seed, step)
+    noised, weights = masking.eager(views.ids, views.noise, MASK, batch.seed, step)
     lengths = views.packing.lengths.tolist()
     return views, (noised == MASK).split(lengths), weights.split(lengths)
 

@@ -9,8 +9,8 @@ from dstrain.data.example import Example, Message
 from dstrain.errors import UserError
 from dstrain.methods.sft.neftune import add_noise
 from dstrain.models import causal
+from dstrain.models.attention.packing import Packing
 from dstrain.models.autoregressive import Frozen
-from dstrain.models.packing import Packing
 from tests import tiny
 from tests.tiny_lms import SEQ2SEQ, load_stock, stock_logits, stock_loss
 

@@ -10,14 +10,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import dstrain
+from dstrain.checkpoint.shards import Checkpoint
 from dstrain.config.loading import load_config
-from dstrain.engine.manifest import read_manifest
-from dstrain.engine.shards import Checkpoint
 from dstrain.errors import UserError
-from dstrain.models.hub import fetch_weights
+from dstrain.models.hf.hub import fetch_weights
+from dstrain.runs.folder import open_run
 from dstrain.storage.tensors import read_whole
-from dstrain.training.run_folder import open_run
-from dstrain.training.setup import plan_course
+from dstrain.training.spec import build_run_spec
 from tests import tiny, tiny_lms
 from tests.launching import train_each, train_here
 from tests.tiny_lms import SEQ2SEQ, load_stock, stock_loss
@@ -84,7 +83,7 @@ def metrics(config):
 def last_checkpoint(config):
     folder = open_run(config.output)
     path = folder.checkpoint(max(folder.checkpoint_steps()))
-    return Checkpoint(path, read_manifest(path))
+    return Checkpoint.open(path)
 
 
 def exported(config):
@@ -96,9 +95,9 @@ def test_sharded_loss_and_gradients_equal_plain_transformers(on_two_ranks, name)
     if name not in on_two_ranks:
         pytest.skip(f"{FLAN} could not be downloaded")
     config = on_two_ranks[name]
-    course, stock = plan_course(config), load_stock(config.model.name)
-    examples = [course.train[index] for index in course.order.examples(1)]
-    expected = stock_loss(stock, examples, course.method.settings.prompt_weight)
+    spec, stock = build_run_spec(config), load_stock(config.model.name)
+    examples = [spec.train[index] for index in spec.order.examples(1)]
+    expected = stock_loss(stock, examples, spec.method.settings.prompt_weight)
     expected.backward()
 
     assert metrics(config)[0]["loss"] == pytest.approx(expected.item(), rel=1e-5)
@@ -114,11 +113,11 @@ def test_sharded_loss_and_gradients_equal_plain_transformers(on_two_ranks, name)
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "t5", "flan", "mt5"])
 def test_the_export_loads_in_transformers_with_the_trained_function(on_two_ranks, kind):
     config = on_two_ranks[kind]
-    course, trained = plan_course(config), load_stock(config.model.name)
+    spec, trained = build_run_spec(config), load_stock(config.model.name)
     weights = last_checkpoint(config).source()
     for key in weights.shapes:
         trained.get_parameter(key.removeprefix("model.")).data = read_whole(weights, key)
-    examples = [course.train[0]]
+    examples = [spec.train[0]]
     assert stock_loss(load_stock(f"{config.output}/model"), examples) == stock_loss(trained, examples)
 
 
@@ -152,8 +151,8 @@ def test_the_reference_is_the_starting_model_without_dropout(configure):
 @pytest.mark.parametrize("kind", ["llama", "t5"])
 def test_probes_report_the_mean_loss_on_outputs_alone(on_two_ranks, kind):
     config = on_two_ranks[f"{kind} with options"]
-    course, stock, last = plan_course(config), load_stock(f"{config.output}/model"), metrics(config)[-1]
-    for name, corpus in (("train", course.train), ("valid", course.valid)):
+    spec, stock, last = build_run_spec(config), load_stock(f"{config.output}/model"), metrics(config)[-1]
+    for name, corpus in (("train", spec.train), ("valid", spec.valid)):
         expected = fmean(stock_loss(stock, [corpus[index]]).item() for index in range(3))
         assert last[f"{name}_output_loss"] == pytest.approx(expected, rel=1e-5)
 
@@ -186,7 +185,7 @@ def test_a_trimmed_seq2seq_model_trains_and_exports_its_whole_vocabulary(configu
     train_here(config, "method.kl_weight=1")
     base, trained = load_stock(lm(kind)), load_stock(f"{config.output}/model")
     changed = (base.lm_head.weight != trained.lm_head.weight).any(1).nonzero().squeeze(1)
-    assert changed.tolist() == plan_course(config).used_ids().tolist()
+    assert changed.tolist() == build_run_spec(config).used_ids().tolist()
 
 
 def test_trimming_is_refused_on_the_plain_path(configure):
@@ -219,7 +218,7 @@ def test_experts_that_are_stored_one_by_one_need_saving_again(configure, lm, tmp
 def test_a_multimodal_model_is_refused(configure, tmp_path):
     transformers.AutoConfig.for_model("gemma3").save_pretrained(tmp_path)
     with pytest.raises(UserError, match="for text alone"):
-        plan_course(configure("llama", f"model.name={tmp_path}"))
+        build_run_spec(configure("llama", f"model.name={tmp_path}"))
 
 
 def test_t5_in_fp16_is_refused_with_bf16_offered(configure):

@@ -1,0 +1,92 @@
+"""Add an expert to a library, and ask which expert suits some rows."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from dstrain.config.data import Source, as_source
+from dstrain.config.experts import KEYS, QUERIES
+from dstrain.data.reading import read_examples
+from dstrain.errors import UserError
+from dstrain.experts.embedder import Embedder
+from dstrain.experts.library import Expert, Library, library_at, open_library
+from dstrain.experts.retrieval import Router, key_text, sample
+from dstrain.experts.stored_model import PretrainedBase, StoredModel
+from dstrain.inference.model import refuse_unasked_import
+from dstrain.runs.export import as_folder
+
+log = logging.getLogger(__name__)
+
+
+def add_expert(
+    library: str | Path,
+    model: str | Path,
+    data: str | Path | Source,
+    *,
+    name: str | None = None,
+    keys: int = KEYS,
+    base: str | None = None,
+    embedder: str | None = None,
+) -> Expert:
+    """Copy `model` into the library, with keys from the prompts in `data`.
+
+    `name` is by default their task. If there is no library yet, it is made for `base`, by default the
+    model's own, and for `embedder`.
+    """
+    place = library_at(library)
+    place.check_place()
+    if keys < 1:
+        raise UserError(f"--keys is {keys}, but an expert needs at least 1.")
+    examples = list(read_examples(as_source(data), need_response=False, purpose="train"))
+    name = _checked_name(name, {example.task for example in examples}, place)
+    with as_folder(model) as folder:
+        stored = StoredModel.named(folder)
+        pretrained = _pretrained_base(place, stored, base)
+        stored.check_on(pretrained)
+        if stored.base_fingerprint() is None:
+            log.warning(f"{model} does not say which model it was tuned from. It has the shape of the base.")
+        if stored.info:  # once it is in the library, it would count as the user's own
+            refuse_unasked_import(stored.info.method["name"], folder)
+        embed = Embedder.of(place, embedder)
+        vectors = embed([key_text(examples[row]) for row in sample(len(examples), keys)])
+        embed.join(place, pretrained.base, str(model))
+        expert = Expert(name=name, kind=stored.kind, keys=len(vectors))
+        with place.admitting(expert, vectors) as target:
+            stored.copy_to(target, pretrained.base)
+    return expert
+
+
+def _checked_name(name: str | None, tasks: set[str | None], library: Library) -> str:
+    if name is None and len(tasks) == 1:
+        [name] = tasks
+    if not (name and name.strip()):
+        raise UserError("The rows of --data do not name one task, so give the expert a --name.")
+    if name != name.encode(errors="replace").decode():
+        raise UserError(f"The name {name!a} is not valid Unicode text.")
+    if library.has(name):
+        raise library.taken(name)
+    return name
+
+
+def _pretrained_base(library: Library, stored: StoredModel, base: str | None) -> PretrainedBase:
+    if base:
+        return PretrainedBase.named(base)
+    if library.exists():
+        return PretrainedBase.named(library.manifest.base.name, library.manifest.base.revision)
+    if own := stored.own_base():
+        return own
+    raise UserError(f"{stored.name} does not say which model it was tuned from. Give that with --base.")
+
+
+def route(library: str | Path, data: str | Path | Source, *, queries: int = QUERIES) -> dict[str, Any]:
+    """The `expert` and the `votes` of all the rows. Rows of several tasks add those of each, as `tasks`."""
+    if queries < 1:
+        raise UserError(f"--queries is {queries}, but a vote needs at least 1.")
+    found = open_library(library)
+    examples = list(read_examples(as_source(data), need_response=False))
+    router = Router(found, Embedder.of(found))
+    result: dict[str, Any] = router.route(examples, queries)._asdict()
+    if len({example.task for example in examples}) > 1:
+        routes = router.route_tasks(examples, queries)
+        result["tasks"] = {task or "": own._asdict() for task, own in routes.items()}
+    return result

@@ -1,0 +1,101 @@
+"""Merge experts, with given weights or with the best on validation data."""
+
+import logging
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from dstrain.config.data import Source, as_source
+from dstrain.config.experts import TRIALS
+from dstrain.config.schema import anchor
+from dstrain.data.example import Example
+from dstrain.errors import DstrainError, UserError
+from dstrain.evaluation.answers import needs
+from dstrain.evaluation.settings import EvaluationSettings
+from dstrain.experts.library import library_at, open_library
+from dstrain.experts.merging import Merger
+from dstrain.experts.sums import base_share
+from dstrain.inference.merge_search import search_weights
+from dstrain.inference.model import refuse_unasked_import
+from dstrain.inference.replicas import Inference
+from dstrain.runs.export import as_folder
+from dstrain.storage import atomic
+from dstrain.storage.atomic import new_folder
+from dstrain.storage.tensors import check_dtype
+
+log = logging.getLogger(__name__)
+
+
+def merge(
+    models: Sequence[str | Path],
+    output: str | Path,
+    *,
+    weights: Sequence[float] | None = None,
+    base: str | None = None,
+    library: str | Path | None = None,
+    dtype: str | None = None,
+    search: str | Path | Source | None = None,
+    metric: str = "loss",
+    trials: int = TRIALS,
+    limit: int | None = None,
+    **inference: Any,
+) -> dict[str, Any]:
+    """Write the merge of `models` to `output`, and return its `weights`. A `library` holds them by name.
+
+    The weights are uniform, or those given, or the best by `metric` on the first `limit` rows of `search`.
+    The other keywords are those of `Inference`, for that search.
+    """
+    check_dtype(dtype)
+    target = new_folder(output)
+    weights = _checked_weights(weights, len(models), is_searched=search is not None)
+    options = Inference.parse(inference)
+    examples = _validation_rows(search, metric, limit, trials) if search is not None else []
+    with ExitStack() as stack:
+        folders = [stack.enter_context(as_folder(_located(model, library))) for model in models]
+        merger = Merger(list(map(anchor, folders)), base, needs_base=bool(examples or base_share(weights)))
+        if first := merger.experts[0].info:  # in the merge, its method would count as the user's own
+            refuse_unasked_import(first.method["name"], folders[0])
+        result: dict[str, Any] = {"output": str(target), "weights": merger.effective(weights)}
+        if merger.kind == "bottleneck" and base_share(weights):
+            log.warning("Bottleneck adapters merge by their mean, so the weights are scaled to add up to 1.")
+        if examples:
+            result |= search_weights(merger, examples, metric, trials, options)
+        try:
+            with atomic.writing(target) as partial:
+                merger.write(partial, result["weights"], dtype)
+        except OSError as error:
+            raise DstrainError(f"Cannot write {output}: {error.strerror or error}.") from None
+    return result
+
+
+def _checked_weights(weights: Sequence[float] | None, count: int, is_searched: bool) -> Sequence[float]:
+    if not count:
+        raise UserError("Name the experts to merge.")
+    if weights is None:
+        return [1 / count] * count
+    if is_searched:
+        raise UserError("Give either --weights, or --search to find them.")
+    if len(weights) != count or not all(map(math.isfinite, weights)):
+        raise UserError(f"--weights must be {count} finite numbers, one for each expert.")
+    return weights
+
+
+def _validation_rows(data: str | Path | Source, metric: str, limit: int | None, trials: int) -> list[Example]:
+    if trials < 1:
+        raise UserError(f"--trials is {trials}, but a search needs at least 1.")
+    needs([metric])
+    settings = EvaluationSettings.parse({"data": as_source(data), "metrics": [metric], "limit": limit})
+    examples = settings.questions(template=None, purpose="valid")
+    settings.check(examples)
+    return examples
+
+
+def _located(model: str | Path, library: str | Path | None) -> str | Path:
+    if library is not None:
+        found = open_library(library)
+        return found.folder(found.expert(str(model)).name)
+    if library_at(model).exists():
+        raise UserError(f"{model} is a library. Give it as --library, and name its experts to merge.")
+    return model

@@ -1,0 +1,1 @@
+"""The sharded checkpoint format. Reading and writing it needs no DeepSpeed."""

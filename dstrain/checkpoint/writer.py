@@ -1,0 +1,112 @@
+"""Write checkpoints in the background: every rank its own shard, then rank 0 the manifest."""
+
+import json
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dstrain.checkpoint.manifest import FileRecord, Manifest
+from dstrain.checkpoint.shards import EXTRAS_FILE, Snapshot, shard_file
+from dstrain.distributed.ranks import Ranks
+from dstrain.storage import atomic
+from dstrain.storage.tensors import specs_of, write_safetensors
+
+
+class CheckpointWriter:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._pending: Future[str | None] | None = None
+        self._host_copies: dict[str, Tensor] = {}
+
+    def start(
+        self,
+        folder: Path,
+        step: int,
+        snapshot: Snapshot,
+        extras: Mapping[str, Tensor],
+        run: dict[str, Any],
+        *,
+        copy: bool,
+        on_commit: Callable[[], None],
+    ) -> None:
+        """Begin a save on every rank. The one before it must have been collected.
+
+        Without `copy`, the live tensors are written, so the caller must wait before it trains on.
+        """
+        if copy:
+            snapshot = replace(snapshot, tensors=self._copy_to_host(snapshot.tensors))
+        extras = {name: tensor.detach().to("cpu", copy=True) for name, tensor in extras.items()}
+        self._pending = self._thread.submit(self._write, folder, step, snapshot, extras, run, on_commit)
+
+    @property
+    def finished(self) -> bool:
+        """Whether a save has ended and has not been collected."""
+        return self._pending is not None and self._pending.done()
+
+    def collect(self) -> str | None:
+        """Wait for the save in progress. Returns why it failed, which only rank 0 learns."""
+        pending, self._pending = self._pending, None
+        return pending.result() if pending else None
+
+    def _copy_to_host(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if not self._host_copies:  # kept for the next save, since getting memory costs more than filling it
+            sizes = [len(tensor) for tensor in tensors.values()]
+            self._host_copies = dict(zip(tensors, torch.empty(sum(sizes)).split(sizes), strict=True))
+        return {name: self._host_copies[name].copy_(tensor) for name, tensor in tensors.items()}
+
+    def _write(
+        self,
+        folder: Path,
+        step: int,
+        snapshot: Snapshot,
+        extras: Mapping[str, Tensor],
+        run: dict[str, Any],
+        on_commit: Callable[[], None],
+    ) -> str | None:
+        ranks = self._ranks
+        partial = folder.with_name(f".{folder.name}.{ranks.launch_id}.partial")
+        contents = {
+            shard_file(ranks.rank): snapshot.tensors,
+            **({EXTRAS_FILE: extras} if ranks.is_main else {}),
+        }
+        receipt: dict[str, Any] = {"files": {}, "error": None}
+        try:
+            partial.mkdir(parents=True, exist_ok=True)
+            for name, tensors in contents.items():
+                receipt["files"][name] = _write_file(partial / name, tensors).model_dump()
+        except OSError as error:
+            receipt["error"] = f"rank {ranks.rank}: {error.strerror or error}"
+
+        receipts = [json.loads(text) for text in ranks.post_to_main(json.dumps(receipt))]
+        if not ranks.is_main:
+            return None
+        failure = next((receipt["error"] for receipt in receipts if receipt["error"]), None)
+        try:
+            if failure is None:
+                files = {name: record for receipt in receipts for name, record in receipt["files"].items()}
+                Manifest(
+                    step=step,
+                    updates=snapshot.updates,
+                    ranks=ranks.size,
+                    shapes=snapshot.shapes,
+                    files=files,
+                    run=run,
+                ).write(partial)
+                atomic.publish(partial, folder)
+                on_commit()
+        except OSError as error:
+            failure = str(error.strerror or error)
+        atomic.remove(partial)
+        return failure
+
+
+def _write_file(path: Path, tensors: Mapping[str, Tensor]) -> FileRecord:
+    checksum = write_safetensors(path, specs_of(tensors), tensors.__getitem__)
+    atomic.sync(path)
+    return FileRecord(size=path.stat().st_size, xxh3_128=checksum)

@@ -1,0 +1,88 @@
+"""Slurm as seen from inside a job: the ranks of srun, and the job's state."""
+
+import os
+import re
+import socket
+import subprocess
+
+from dstrain.distributed.launch_info import LOOPBACK, LaunchInfo, own_cores
+from dstrain.errors import DstrainError
+
+_PORTS = range(20_000, 32_000)  # below the ports that Linux hands out by itself
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the ids of the batch, extern and interactive steps
+_ANSWER_SECONDS = 120
+
+
+def is_step_of_many() -> bool:
+    """A batch script has SLURM_NTASKS and SLURM_PROCID too, but only srun's tasks are ranks."""
+    step = os.environ.get("SLURM_STEP_ID", "")
+    is_step = step.isdigit() and int(step) < _FIRST_SPECIAL_STEP and "SLURM_PROCID" in os.environ
+    return is_step and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+
+
+def discover() -> LaunchInfo | None:
+    if not is_step_of_many():
+        return None
+    rank, size, local_rank, job, step = (
+        int(os.environ[f"SLURM_{name}"])
+        for name in ("PROCID", "STEP_NUM_TASKS", "LOCALID", "JOB_ID", "STEP_ID")
+    )
+    # Jobs share nodes, and so do the steps of one job.
+    port = _PORTS[(job + 1009 * step) % len(_PORTS)]
+    return LaunchInfo(
+        rank, size, local_rank, _cores(), os.environ.get("MASTER_ADDR") or _first_address(), port
+    )
+
+
+def ask(*command: str, environment: dict[str, str] | None = None) -> str:
+    """The output of one of Slurm's programs."""
+    try:
+        answer = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_ANSWER_SECONDS,
+            env=environment,
+        )
+    except OSError as error:
+        raise DstrainError(f"{command[0]} cannot be run: {error.strerror}") from None
+    except subprocess.TimeoutExpired:
+        raise DstrainError(f"{command[0]} gave no answer in {_ANSWER_SECONDS} s") from None
+    if answer.returncode:
+        raise DstrainError("; ".join(answer.stderr.strip().splitlines()) or f"{command[0]} failed")
+    return answer.stdout.strip()
+
+
+def first_node(node_list: str) -> str:
+    """`gpu[07-09,12],fat1` gives `gpu07`. scontrol could tell, but containers often lack it."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
+
+
+def _first_address() -> str:
+    nodes = os.environ["SLURM_STEP_NODELIST"]
+    node = first_node(nodes)
+    if node == nodes:
+        return LOOPBACK
+    try:
+        socket.getaddrinfo(node, None)
+    except OSError:  # Slurm's name for a node need not be a host name
+        return _configured_address(node)
+    return node
+
+
+def _configured_address(node: str) -> str:
+    try:
+        return ask("sinfo", "--all", "--noheader", f"--nodes={node}", "--format=%o").splitlines()[0]
+    except (DstrainError, IndexError):
+        raise DstrainError(
+            f"The node {node} has no address that this one can find. Set MASTER_ADDR to its address."
+        ) from None
+
+
+def _cores() -> int:
+    """Slurm may or may not have bound this task to its cores."""
+    tasks_here = os.environ.get("SLURM_GTIDS", "").count(",") + 1
+    even_share = int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) // tasks_here
+    return max(1, min(int(os.environ.get("SLURM_CPUS_PER_TASK", even_share)), len(own_cores())))

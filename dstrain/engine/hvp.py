@@ -1,0 +1,275 @@
+"""Gradients and exact Hessian-vector products over ZeRO-3 shards, apart from the engine's own.
+
+DeepSpeed's hooks do not survive a double backward. So these passes run on a copy of the network that has
+no weights and no hooks. It gathers the engine's shards a layer at a time, and holds only the latest.
+
+No weight is a leaf of that graph, or its whole gradient would wait there for the second backward pass.
+All weights hang on one scalar, ε in L(θ + εv). The first backward pass gives the graph of dL/dε = ⟨∇L, v⟩.
+The second reads v a layer at a time, and adds each layer's part of Hv to this rank's shards at once.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+from transformers.pytorch_utils import Conv1D
+
+from dstrain.distributed.ranks import Ranks
+from dstrain.engine.collectives import Gather, Reducer, joined
+from dstrain.engine.units import gather_units
+from dstrain.kernels.matmul import linear
+
+Loss = Callable[[], Tensor]
+"""Runs the twin's network on a micro-batch. Gives its share of a loss that is summed over all ranks."""
+
+
+class ShardedHvp:
+    """A vector over the trainable weights is one flat fp32 tensor, with this rank's shard of each."""
+
+    def __init__(self, network: nn.Module, copy: Any, ranks: Ranks, dtype: torch.dtype) -> None:
+        """Both are still weightless. The engine will shard `network`; `copy` becomes the twin's."""
+        self.network, self.ranks, self.dtype = copy.eval(), ranks, dtype
+        self.epsilon = torch.zeros((), device=ranks.device, requires_grad=True)
+        self.direction: Tensor | None = None
+        """The vector v, during a second backward pass."""
+        self.sums: Tensor | None = None
+        """Where a backward pass adds the weights' gradients, if they are wanted."""
+        self.gathered: Any = WeakIdKeyDictionary()
+        """For the storage of each gathered weight that is alive, its weight."""
+        self.size, weights = 0, {}
+        for parameter in network.parameters():
+            share = math.ceil(parameter.numel() / ranks.size) if parameter.requires_grad else 0
+            weights[id(parameter)] = _Weight(self, parameter, parameter.shape, self.size, share)
+            self.size += share
+        self.unit_of: dict[_Weight, list[_Weight]] = {}
+        for together in gather_units(network).values():
+            unit = [
+                weight for parameter in together if (weight := weights[id(parameter)]) not in self.unit_of
+            ]
+            self.unit_of.update(dict.fromkeys(unit, unit))
+        self.whole: dict[_Weight, Tensor] = {}
+        """The unit that was gathered last."""
+        self.whole_direction: dict[_Weight, Tensor] = {}
+        bucket_size = 12 * copy.architecture.config.hidden_size**2  # about a layer
+        self.reducer = Reducer(ranks.size, torch.float32, bucket_size, self._add_to_sums)
+        for module, original in zip(copy.modules(), network.modules(), strict=True):
+            own = original.named_parameters(recurse=False, remove_duplicate=False)
+            self._connect(module, {name: weights[id(parameter)] for name, parameter in own})
+        copy.to(ranks.device)
+
+    def gradient(self, losses: Sequence[Loss]) -> tuple[Tensor, Tensor]:
+        """The gradient as a vector, and this rank's share of the loss."""
+        gradient, shares = torch.zeros(self.size, device=self.ranks.device), []
+        for loss in losses:
+            with self._passes(sums=gradient):
+                share = loss()
+                torch.autograd.grad(share, self.epsilon, allow_unused=True)
+            shares.append(share.detach())
+        return gradient, torch.stack(shares).sum()
+
+    def curvature(self, losses: Sequence[Loss], other: Tensor) -> Callable[[Tensor, Tensor | None], Tensor]:
+        """A function of a vector v. It returns this rank's share of ∂⟨∇L, v⟩/∂`other`.
+
+        Given a second vector, it also adds Hv to that one.
+        """
+        kept = self._slope(losses[0]) if len(losses) == 1 else None  # a lone graph serves every product
+
+        def multiply(direction: Tensor, product: Tensor | None) -> Tensor:
+            mixed = torch.zeros_like(other)
+            inputs = [other] if product is None else [other, self.epsilon]
+            for loss in losses:
+                slope = self._slope(loss) if kept is None else kept
+                with self._passes(direction, product):
+                    keep = kept is not None and product is not None
+                    mixed += torch.autograd.grad(slope, inputs, retain_graph=keep, materialize_grads=True)[0]
+                del slope
+            return mixed
+
+        return multiply
+
+    def _slope(self, loss: Loss) -> Tensor:
+        with self._passes():
+            return torch.autograd.grad(loss(), self.epsilon, create_graph=True)[0]
+
+    @contextmanager
+    def _passes(self, direction: Tensor | None = None, sums: Tensor | None = None) -> Iterator[None]:
+        self.direction, self.sums = direction, sums
+        try:
+            # One thread numbers all nodes, so every rank runs them, and their collectives, in one order.
+            with (
+                torch.enable_grad(),
+                torch.autograd.set_multithreading_enabled(False),
+                torch.autograd.graph.saved_tensors_hooks(self._pack, lambda unpack: unpack()),
+            ):
+                yield
+            self.reducer.finish()
+        finally:
+            self.direction = self.sums = None
+            self.whole, self.whole_direction = {}, {}
+        self.ranks.watchdog.progress()
+
+    def join(self, shards: dict["_Weight", Tensor]) -> dict["_Weight", Tensor]:
+        own = joined(list(shards.values()), self.ranks.device, self.dtype)
+        wholes = Gather(own, [weight.shape for weight in shards], self.ranks.size).result()
+        return dict(zip(shards, wholes, strict=True))
+
+    def _add_to_sums(self, weights: list["_Weight"], shards: list[Tensor]) -> None:
+        assert self.sums is not None
+        for weight, shard in zip(weights, shards, strict=True):
+            weight.part_of(self.sums).add_(shard)
+
+    def _pack(self, saved: Tensor) -> Callable[[], Tensor]:
+        """Keep a gathered matrix out of the graph: it is gathered again when it is needed."""
+        if (weight := self.gathered.get(saved.untyped_storage())) is None:
+            return saved.detach().detach
+        view = saved.shape, saved.stride(), saved.storage_offset()
+        return lambda: weight.gather().as_strided(*view)
+
+    def _connect(self, module: Any, weights: dict[str, "_Weight"]) -> None:
+        empty = dict.fromkeys(weights, torch.empty(0, dtype=self.dtype, device=self.ranks.device))
+        module._parameters.update({name: nn.Parameter(empty[name], False) for name in weights})
+        if type(module).forward in (nn.Linear.forward, Conv1D.forward):
+            module.forward = partial(
+                _linear_layer, isinstance(module, Conv1D), weights["weight"], weights.get("bias")
+            )
+        elif weights:
+
+            def fill(*_: Any) -> None:
+                module._parameters.update({name: weight.tracked() for name, weight in weights.items()})
+
+            module.register_forward_pre_hook(fill)
+            module.register_forward_hook(lambda *_: module._parameters.update(empty), always_call=True)
+
+
+@dataclass(frozen=True, eq=False)
+class _Weight:
+    hvp: ShardedHvp
+    parameter: Any
+    shape: torch.Size
+    start: int
+    share: int
+    """Its elements in a vector on each rank: none if it is frozen."""
+
+    @property
+    def epsilon(self) -> Tensor | None:
+        return self.hvp.epsilon if self.share else None
+
+    def tracked(self) -> Tensor:
+        return _Gather.apply(self.epsilon, self)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the engine keeps it gathered."""
+        return self.parameter.ds_status.name == "AVAILABLE"
+
+    def part_of(self, vector: Tensor) -> Tensor:
+        return vector.narrow(0, self.start, self.share)
+
+    def gather(self) -> Tensor:
+        hvp = self.hvp
+        if self.is_whole:
+            return self.parameter.detach()
+        if self not in hvp.whole:
+            hvp.whole.clear()
+            unit = [weight for weight in hvp.unit_of[self] if not weight.is_whole]
+            hvp.whole = hvp.join({weight: weight.parameter.ds_tensor for weight in unit})
+            hvp.gathered.update({w.untyped_storage(): weight for weight, w in hvp.whole.items()})
+        return hvp.whole[self].detach()
+
+    def direction(self) -> Tensor:
+        hvp = self.hvp
+        assert hvp.direction is not None
+        if hvp.ranks.size == 1:
+            return self.part_of(hvp.direction).to(hvp.dtype).view(self.shape)
+        if self not in hvp.whole_direction:
+            hvp.whole_direction.clear()
+            unit = [weight for weight in hvp.unit_of[self] if weight.share]
+            hvp.whole_direction = hvp.join({weight: weight.part_of(hvp.direction) for weight in unit})
+        return hvp.whole_direction[self].detach()
+
+    def add_gradient(self, compute: Callable[[], Tensor]) -> None:
+        if self.hvp.sums is not None:
+            self.hvp.reducer.add(self, compute())
+
+
+def _linear_layer(transposed: bool, weight: _Weight, bias: _Weight | None, states: Tensor) -> Tensor:
+    rows = _Linear.apply(states.reshape(-1, states.shape[-1]), weight.epsilon, weight, transposed)
+    return (rows if bias is None else rows + bias.tracked()).unflatten(0, states.shape[:-1])
+
+
+class _Linear(torch.autograd.Function):
+    """rows @ Wᵀ, or rows @ W if `transposed`. Its backward pass is another of these."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, epsilon: Tensor | None, weight: _Weight, transposed: bool) -> Tensor:
+        ctx.weight, ctx.transposed = weight, transposed
+        ctx.save_for_backward(rows if weight.share else None)
+        return linear(rows, weight.gather().T if transposed else weight.gather())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, grad_rows, slope = ctx.weight, None, None
+        if weight.share:
+            left, right = (*ctx.saved_tensors, grad) if ctx.transposed else (grad, *ctx.saved_tensors)
+            if torch.is_grad_enabled():
+                slope = _LinearSlope.apply(left, right, weight)
+            else:
+                weight.add_gradient(lambda: linear(left.T, right.T))
+        if ctx.needs_input_grad[0]:
+            grad_rows = _Linear.apply(grad, weight.epsilon, weight, not ctx.transposed)
+        return grad_rows, slope, None, None
+
+
+class _LinearSlope(torch.autograd.Function):
+    """⟨leftᵀ @ right, V⟩. Only its derivatives are ever used, so its value is not worked out."""
+
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor, weight: _Weight) -> Tensor:
+        ctx.weight = weight
+        ctx.save_for_backward(left, right)
+        return torch.zeros_like(weight.hvp.epsilon)
+
+    @staticmethod
+    def backward(ctx: Any, one: Tensor) -> tuple[Tensor | None, ...]:
+        (left, right), direction = ctx.saved_tensors, ctx.weight.direction()
+        want_left, want_right, _ = ctx.needs_input_grad
+        return (
+            linear(right, direction) if want_left else None,
+            linear(left, direction.T) if want_right else None,
+            None,
+        )
+
+
+class _Gather(torch.autograd.Function):
+    """Any other weight: an embedding, a head, a norm or a bias."""
+
+    @staticmethod
+    def forward(ctx: Any, epsilon: Tensor | None, weight: _Weight) -> Tensor:
+        ctx.weight = weight
+        return weight.gather()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            return _Slope.apply(grad, ctx.weight), None
+        ctx.weight.add_gradient(lambda: grad)
+        return None, None
+
+
+class _Slope(torch.autograd.Function):
+    """⟨grad, V⟩, likewise without its value."""
+
+    @staticmethod
+    def forward(ctx: Any, grad: Tensor, weight: _Weight) -> Tensor:
+        ctx.weight = weight
+        return torch.zeros_like(weight.hvp.epsilon)
+
+    @staticmethod
+    def backward(ctx: Any, one: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.weight.direction(), None

@@ -1,0 +1,111 @@
+"""Divide a config's data among the experts. It is read and tokenised once for all of them."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from dstrain.config.experts import ExpertsConfig
+from dstrain.config.schema import Config
+from dstrain.data.corpus import Corpus, Portion
+from dstrain.data.order import ExampleOrder
+from dstrain.data.sampling import capped
+from dstrain.errors import UserError, did_you_mean
+from dstrain.experts.library import BaseRecord, Library, library_at
+from dstrain.methods.base import Method
+from dstrain.models.hf.hub import whole_model
+from dstrain.runs.base_model import base_files
+from dstrain.training.schedule import Schedule
+from dstrain.training.spec import RunSpec, build_run_spec
+
+
+class ExpertSpecs:
+    """What each expert will train on. It needs only the model's config and tokenizer."""
+
+    def __init__(self, config: Config) -> None:
+        self.settings = config.experts or ExpertsConfig()
+        self.library: Library = library_at(config.output)
+        self.library.check_place()
+        _check_model(config)
+        self.whole = build_run_spec(_grouped(config, self.settings.group_by))
+        _check_method(self.whole.method)
+        self._train = _by_task(self.whole.train, self.settings.group_by)
+        self._valid = _by_task(self.whole.valid, self.settings.group_by) if self.whole.valid else {}
+        self.names = list(dict.fromkeys(self.settings.only)) or sorted(self._train)
+        if unknown := [name for name in self.names if name not in self._train]:
+            hint = did_you_mean(unknown[0], self._train)
+            raise UserError(f"experts.only: the data has no rows for {unknown[0]!r}. {hint}")
+
+    def base(self) -> BaseRecord:
+        model = self.whole.config.model
+        files = base_files(model)
+        assert files
+        return BaseRecord(**whole_model(model.name, model.revision)._asdict(), fingerprint=files.fingerprint)
+
+    def spec(self, name: str) -> RunSpec:
+        """A run of the expert's own. Which other experts there are changes nothing in it."""
+        own = {
+            "output": str(self.library.run(name).path),
+            "experts": self.settings.model_copy(update={"only": (name,)}),
+        }
+        config = self.whole.config.model_copy(update=own)
+        train = Corpus(_within_cap(self._train[name], self.settings.max_examples, config.data.seed))
+        valid = Corpus(self._valid[name], weighted=False) if name in self._valid else None
+        order = ExampleOrder(
+            train, config.train.seed, config.train.examples_per_step, config.train.batch_tokens
+        )
+        schedule = Schedule.of(config.train, order.steps_per_epoch)
+        return replace(self.whole, config=config, train=train, valid=valid, order=order, schedule=schedule)
+
+
+def _check_model(config: Config) -> None:
+    if config.model.init == "random":
+        raise UserError("Experts share a stored base model, so model.init cannot be random.")
+    if config.model.trim_vocab:
+        raise UserError("Experts share one vocabulary, so model.trim_vocab must be false.")
+
+
+def _check_method(method: Method) -> None:
+    if method.architecture.family == "masked" or method.heads() or method.state():
+        raise UserError("Experts are trained with method.name=sft, on a causal or a seq2seq model.")
+
+
+def _grouped(config: Config, column: str | None) -> Config:
+    """The config in which `column` names each row's task."""
+    if column is None:
+        return config
+    values = config.data.model_dump(mode="json")
+    for which in ("train", "valid"):
+        sources = [source.model_dump(exclude_defaults=True) for source in getattr(config.data, which)]
+        values[which] = [each | {"columns": each.get("columns", {}) | {"task": column}} for each in sources]
+    return config.model_copy(update={"data": config.data.parse(values, "data")})
+
+
+def _by_task(corpus: Corpus, column: str | None) -> dict[str, list[Portion]]:
+    groups = defaultdict(list)
+    for portion in corpus.portions:
+        tasks = portion.column("task")
+        order = np.argsort(tasks, kind="stable")
+        numbers, starts = np.unique(tasks[order], return_index=True)
+        for number, chosen in zip(numbers, np.split(portion.chosen[order], starts[1:]), strict=True):
+            name = portion.entry.manifest.tasks[number]
+            if not (name and name.strip()):
+                raise UserError(
+                    f"{portion.entry.example(chosen[0]).origin} has no `{column or 'task'}`, which names its "
+                    "expert. Choose another column with experts.group_by, or name a whole file's task, as in "
+                    "data.train={path: FILE, task: NAME}."
+                )
+            groups[name].append(replace(portion, chosen=chosen, counts={}))
+    return dict(groups)
+
+
+def _within_cap(portions: list[Portion], cap: int | None, seed: int) -> list[Portion]:
+    sizes = list(map(len, portions))
+    is_kept = np.zeros(sum(sizes), dtype=bool)
+    is_kept[capped(is_kept, None, cap, seed)] = True
+    return [
+        replace(portion, chosen=portion.chosen[kept], counts={"left out by a cap": int((~kept).sum())})
+        if not kept.all()
+        else portion
+        for portion, kept in zip(portions, np.split(is_kept, np.cumsum(sizes)[:-1]), strict=True)
+    ]

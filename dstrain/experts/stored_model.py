@@ -1,0 +1,132 @@
+"""A model that is to be added or merged: what kind it is, and which base it belongs to."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dstrain.config.schema import anchor
+from dstrain.errors import UserError
+from dstrain.experts.library import BaseRecord, Kind
+from dstrain.models.adapters.files import Adapter, check_adapter, saved_adapter
+from dstrain.models.adapters.lora import Lora
+from dstrain.models.hf.architecture import load_architecture
+from dstrain.models.hf.export_info import ExportInfo, read_export_info
+from dstrain.models.hf.hub import (
+    ADAPTER_CONFIG,
+    fetch_metadata,
+    fetch_weights,
+    is_adapter,
+    read_adapter_config,
+    whole_model,
+)
+from dstrain.models.hf.weight_files import open_weights
+from dstrain.models.meta_model import MetaModel, build_meta_model
+from dstrain.storage import atomic
+from dstrain.storage.tensors import TensorSource
+
+# Not a trainer's checkpoints or optimiser, which may lie beside them.
+_MODEL_FILES = (
+    *("*.json", "*.jinja", "*.model", "*.txt", "README.md", "tokenizer*", "dstrain*"),
+    *("adapter_model.*", "model*.safetensors", "pytorch_model*.bin"),
+)
+
+
+@dataclass(frozen=True)
+class PretrainedBase:
+    """A base model, with its weights unread."""
+
+    base: BaseRecord
+    meta_model: MetaModel
+
+    @classmethod
+    def named(cls, name: str, revision: str | None = None) -> "PretrainedBase":
+        if is_adapter(fetch_metadata(name, revision)):
+            raise UserError(f"{name} is an adapter, and a base must be a whole model.")
+        files = open_weights(name, revision)
+        base = BaseRecord(name=anchor(name), revision=revision, fingerprint=files.fingerprint)
+        return cls(base, build_meta_model(load_architecture(name, revision), files, dict))
+
+    @property
+    def model(self) -> Any:
+        """The weightless transformers model."""
+        return self.meta_model.network.model
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    name: str
+    info: ExportInfo | None
+    """None unless dstrain exported it."""
+    adapter: Adapter | None
+
+    @classmethod
+    def named(cls, name: str) -> "StoredModel":
+        folder = fetch_metadata(name)
+        return cls(name, read_export_info(folder), saved_adapter(folder, name))
+
+    @property
+    def kind(self) -> Kind:
+        return "full" if self.adapter is None else "lora" if isinstance(self.adapter, Lora) else "bottleneck"
+
+    def own_base(self) -> PretrainedBase | None:
+        """The base that it names, if it names one."""
+        if self.adapter:
+            return PretrainedBase.named(*whole_model(self.name))
+        if not (self.info and self.info.base_fingerprint):
+            return None
+        try:
+            return PretrainedBase.named(*whole_model(self.info.base_model))
+        except UserError as error:
+            raise UserError(f"{self.name} needs its base model. {error} Give it with --base.") from None
+
+    def base_fingerprint(self) -> str | None:
+        """That of the weights which it was trained from. A whole model from elsewhere does not tell."""
+        if self.info and self.info.base_fingerprint:
+            return self.info.base_fingerprint
+        return open_weights(self.name).fingerprint if self.adapter else None
+
+    def whole_weights(self) -> TensorSource:
+        """Those of a whole model, under a network's names, and without a method's heads."""
+        files = open_weights(self.name)
+        return build_meta_model(load_architecture(self.name), files, dict).weights
+
+    def check_on(self, pretrained: PretrainedBase) -> None:
+        """Refuse a model that was not made from this base."""
+        if self.base_fingerprint() not in (None, pretrained.base.fingerprint):
+            raise UserError(
+                f"{self.name} was trained from another base model than {pretrained.base.name}: "
+                f"from the weights that {self._base_name()} had."
+            )
+        if self.adapter:
+            check_adapter(self.adapter, pretrained.model, self.name)
+        else:
+            check_alike(self.name, self.whole_weights(), pretrained.base.name, pretrained.meta_model.weights)
+
+    def copy_to(self, target: Path, base: BaseRecord) -> None:
+        """Copy the model's files into a new folder. An adapter's copy names `base` as its base model."""
+        source = fetch_metadata(self.name) if self.adapter else fetch_weights(self.name)
+        target.mkdir()
+        for path in source.iterdir():
+            if path.is_file() and any(map(path.match, _MODEL_FILES)):
+                shutil.copyfile(path, target / path.name)
+        if self.adapter:  # it may name its base by a path that holds only here
+            names = {"base_model_name_or_path": base.name, "revision": base.revision}
+            atomic.write_json(target / ADAPTER_CONFIG, read_adapter_config(target) | names)
+
+    def _base_name(self) -> str:
+        if self.info:
+            return self.info.base_model
+        return read_adapter_config(fetch_metadata(self.name))["base_model_name_or_path"]
+
+
+def check_alike(name: str, weights: TensorSource, other_name: str, other: TensorSource) -> None:
+    if unlike := sorted(weights.shapes.items() ^ other.shapes.items()):
+        key = unlike[0][0]
+        ours, theirs = (
+            str(list(each.shapes[key])) if key in each.shapes else "absent" for each in (weights, other)
+        )
+        raise UserError(
+            f"{name} and {other_name} are different models: {key.removeprefix('model.')} is {ours} in the "
+            f"first, and {theirs} in the second."
+        )

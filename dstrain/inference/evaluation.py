@@ -1,0 +1,68 @@
+"""Answer the rows of a test set on the replicas, and score the answers."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dstrain.evaluation.answers import needs
+from dstrain.evaluation.settings import EvaluationSettings
+from dstrain.evaluation.summary import Row, by_task, summarise
+from dstrain.experts.oracle import compare
+from dstrain.inference.predictions import check_writable, write_rows
+from dstrain.inference.replicas import Replicas
+
+log = logging.getLogger(__name__)
+
+
+def evaluate_rows(replicas: Replicas, values: dict[str, Any]) -> dict[str, Any]:
+    settings = EvaluationSettings.parse(values)
+    templates: list[str | None] = [*dict.fromkeys(settings.templates)] or [None]
+    questions = {template: settings.questions(template) for template in templates}
+    examples = [example for own in questions.values() for example in own]
+    settings.check(examples)
+    if settings.output and replicas.is_main:
+        check_writable(settings.output)
+
+    def answered_by(experts: Sequence[str | None]) -> list[Row]:
+        answers = replicas.answer(examples, needs(settings.metrics), experts)
+        forms = (template for template, own in questions.items() for _ in own)
+        for answer, template in zip(answers, forms, strict=True):
+            answer.prompt_template = template
+        return list(zip(answers, examples, strict=True))
+
+    chosen = [expert for own in questions.values() for expert in replicas.choose_experts(own)]
+    rows, comparison = (
+        _score_all_experts(replicas, settings, chosen, answered_by)
+        if settings.all_experts
+        else (answered_by(chosen), {})
+    )
+    if not replicas.is_main:
+        return {}
+    if settings.output:
+        write_rows(settings.output, [answer.beside(example) for answer, example in rows])
+    return summarise(settings.metrics, rows, settings.per_task, settings.per_category) | comparison
+
+
+def _score_all_experts(
+    replicas: Replicas,
+    settings: EvaluationSettings,
+    chosen: Sequence[str | None],
+    answered_by: Callable[[Sequence[str]], list[Row]],
+) -> tuple[list[Row], dict[str, Any]]:
+    """Let every expert answer every row. Returns the chosen experts' rows, and how those compare."""
+    names = replicas.expert_names()
+    retrieved: dict[int, Row] = {}
+    scores = {}
+    for number, name in enumerate(names, 1):
+        log.info(f"Scoring expert {number} of {len(names)}: {name!r}")
+        rows = answered_by([name] * len(chosen))
+        retrieved.update((place, row) for place, row in enumerate(rows) if chosen[place] == name)
+        scores[name] = by_task(settings.metrics, rows) if replicas.is_main else {}
+    rows = [retrieved[place] for place in range(len(chosen))]
+    if not replicas.is_main:
+        return rows, {}
+    routes: dict[str, Counter[str | None]] = defaultdict(Counter)
+    for answer, example in rows:
+        routes[example.task or ""][answer.expert] += 1
+    return rows, compare(by_task(settings.metrics, rows), scores) | {"routes": dict(routes)}

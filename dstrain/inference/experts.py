@@ -1,0 +1,124 @@
+"""A library of experts in this process: one loaded base, on which adapters take turns."""
+
+import copy
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import torch
+import xxhash
+from pydantic import PositiveInt
+
+from dstrain.config.base import Settings
+from dstrain.config.experts import QUERIES
+from dstrain.data.example import Example
+from dstrain.errors import UserError
+from dstrain.experts.embedder import Embedder
+from dstrain.experts.library import Library
+from dstrain.experts.retrieval import Router
+from dstrain.experts.stored_model import PretrainedBase, StoredModel
+from dstrain.inference.model import Model, load_folder, method_of
+from dstrain.methods.base import Method, Request
+from dstrain.models.adapters.files import check_adapter
+from dstrain.models.adapters.swapping import AdapterSlot
+from dstrain.models.hf.architecture import Architecture
+from dstrain.models.hf.export_format import saved_heads
+from dstrain.models.network import Network
+
+
+class Routing(Settings):
+    """Which of a library's experts answers a row."""
+
+    route: Literal["task", "row"] = "task"
+    queries: PositiveInt = QUERIES
+    """The rows of a task that vote."""
+    expert: str | None = None
+    """This one answers every row, without retrieval."""
+
+
+class Experts:
+    def __init__(self, library: Library, device: torch.device, dtype: torch.dtype) -> None:
+        self.library, self._device, self._dtype = library, device, dtype
+        self.names = [expert.name for expert in library.experts()]
+        self._methods: dict[str, Method] = {}
+        self._current: tuple[str, Model] | None = None
+
+    @overload
+    def generate(self, prompts: str, **options: Any) -> str: ...
+    @overload
+    def generate(self, prompts: Sequence[str | Example], **options: Any) -> list[str]: ...
+    def generate(self, prompts: str | Sequence[str | Example], **options: Any) -> str | list[str]:
+        """As `Model.generate`. The keywords of `Routing` come too; by default, texts are one task."""
+        if isinstance(prompts, str):
+            return self.generate([prompts], **options)[0]
+        routing = Routing.parse(
+            {key: options.pop(key) for key in Routing.model_fields.keys() & options.keys()}
+        )
+        examples = [Example(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
+        chosen, texts = self.choose(examples, routing), [""] * len(examples)
+        for name in dict.fromkeys(chosen):
+            model, places = self.model(name), [place for place, own in enumerate(chosen) if own == name]
+            request = Request([examples[place] for place in places], places, model.method.decoding(options))
+            for place, generation in zip(places, model.answer(request), strict=True):
+                texts[place] = generation.text
+        return texts
+
+    def choose(self, examples: Sequence[Example], routing: Routing) -> list[str]:
+        """The expert for each example."""
+        if routing.expert is not None:
+            return [self.library.expert(routing.expert).name] * len(examples)
+        if routing.route == "row":
+            return self.router.nearest(examples)
+        routes = self.router.route_tasks(examples, routing.queries)
+        return [routes[example.task].expert for example in examples]
+
+    @cached_property
+    def router(self) -> Router:
+        return Router(self.library, Embedder.of(self.library, device=str(self._device)), self.names)
+
+    def model(self, name: str) -> Model:
+        """The expert as a model, until the next call: adapters share their network."""
+        if not (self._current and self._current[0] == name):
+            self._current = None  # so that two full experts are never in memory together
+            self._current = name, self._load(self.library.folder(self.library.expert(name).name))
+        return self._current[1]
+
+    def _load(self, folder: Path) -> Model:
+        expert = StoredModel.named(str(folder))
+        is_trimmed = expert.info and expert.info.kept_ids
+        if not expert.adapter or is_trimmed or saved_heads(folder):
+            return load_folder(expert.name, self._device, self._dtype)
+        network, slot = self._base
+        check_adapter(expert.adapter, network.model, expert.name)
+        slot.put(expert.adapter)
+        return Model(self._method(expert, folder, network.architecture), network)
+
+    @cached_property
+    def _base(self) -> tuple[Network, AdapterSlot]:
+        base = self.library.manifest.base
+        advice = f"If it has moved, change its name in {self.library.path / 'library.json'}."
+        try:
+            pretrained = PretrainedBase.named(base.name, base.revision)
+        except UserError as error:
+            raise UserError(f"The library needs its base model. {error} {advice}") from None
+        if pretrained.base.fingerprint != base.fingerprint:
+            raise UserError(
+                f"{base.name} no longer has the weights that the experts were trained on. {advice}"
+            )
+        network = pretrained.meta_model.replica(self._device, self._dtype)
+        return network, AdapterSlot(network.model)
+
+    def _method(self, expert: StoredModel, folder: Path, base: Architecture) -> Method:
+        """Most experts have the same method and tokenizer, which take longer to load than an adapter."""
+        settings = expert.info and expert.info.model_dump(include={"method", "max_length"})
+        digest = xxhash.xxh3_128(ascii(settings).encode())
+        tokenizer = sorted(folder.glob("tokenizer*"))
+        for path in [*tokenizer, *sorted(folder.glob("*.jinja"))]:
+            digest.update(path.read_bytes())
+        if (key := digest.hexdigest()) not in self._methods:
+            own = Architecture(
+                expert.name, folder, copy.deepcopy(base.config), None if tokenizer else base.folder
+            )
+            self._methods[key] = method_of(own)
+        return self._methods[key]

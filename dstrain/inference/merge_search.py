@@ -1,0 +1,60 @@
+"""Find the weights of a merge by scoring candidates on validation rows."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from dstrain.data.example import Example
+from dstrain.evaluation.answers import needs, score
+from dstrain.experts.merging import Merger
+from dstrain.experts.oracle import cost_of
+from dstrain.experts.search import Weights, search
+from dstrain.inference.model import Model, load_folder, method_of, placement
+from dstrain.inference.replicas import Inference, Replicas
+from dstrain.models.adapters.swapping import AdapterSlot
+from dstrain.models.hf.weight_files import open_weights
+from dstrain.models.meta_model import build_meta_model
+from dstrain.storage.tensors import read_whole
+
+log = logging.getLogger(__name__)
+
+
+def search_weights(
+    merger: Merger, examples: list[Example], metric: str, trials: int, inference: Inference
+) -> dict[str, Any]:
+    model, become = _mergeable_model(merger, inference.precision)
+    replica = Replicas(model, inference)
+
+    def cost(weights: Weights) -> float:
+        become(weights)
+        value = score([metric], replica.answer(examples, needs([metric])), examples)[metric]
+        log.info(f"{metric} {value:.4f} with the weights {', '.join(f'{weight:.3g}' for weight in weights)}")
+        return cost_of(metric, value)
+
+    found = search(cost, len(merger.experts), trials, as_shares=merger.kind == "bottleneck")
+    return {"weights": list(found.weights), metric: cost_of(metric, found.cost), "trials": found.trials}
+
+
+def _mergeable_model(merger: Merger, precision: str) -> tuple[Model, Callable[[Weights], None]]:
+    """One loaded model, and a function that turns it into the merge with some weights."""
+    assert merger.pretrained
+    base, method = merger.pretrained.base, method_of(merger.architecture)
+    if merger.kind == "full":
+        network = load_folder(merger.experts[0].name, *placement(None, precision)).network
+    else:
+        bare = merger.pretrained.meta_model.network.architecture
+        files = open_weights(base.name, base.revision)
+        network = build_meta_model(bare, files, method.heads).replica(*placement(None, precision))
+    slot, parameters = AdapterSlot(network.model), network.weights()
+
+    @torch.no_grad()
+    def become(weights: Weights) -> None:
+        merged = merger.outside_adapter(weights)
+        for name in parameters.keys() & merged.shapes.keys():
+            parameters[name].copy_(read_whole(merged, name))
+        if merger.kind != "full":
+            slot.put(merger.adapter(weights))
+
+    return Model(method, network), become

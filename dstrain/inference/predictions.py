@@ -1,0 +1,41 @@
+"""The file of predictions: JSON Lines, each row of the input with what the model made of it."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from dstrain.config.data import Source
+from dstrain.data.reading import read_examples
+from dstrain.errors import DstrainError, UserError
+from dstrain.inference.replicas import Replicas
+from dstrain.storage import atomic
+
+
+def check_writable(path: Path) -> None:
+    """Find out before the work, not after it."""
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UserError(f"Cannot write the file {path}. Choose another place for it.")
+
+
+def write_rows(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        atomic.write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+    except OSError as error:
+        raise DstrainError(f"Cannot write {path}: {error.strerror or error}.") from None
+
+
+def answer_rows(replicas: Replicas, source: dict[str, Any], output: str | None) -> list[dict[str, Any]]:
+    examples = list(read_examples(Source.parse(source), need_response=False))
+    if output and replicas.is_main:
+        check_writable(Path(output))
+    answers = replicas.answer(examples, ["prediction"])
+    if not replicas.is_main:
+        return []
+    rows = [answer.beside(example) for answer, example in zip(answers, examples, strict=True)]
+    if output:
+        write_rows(Path(output), rows)
+    return rows

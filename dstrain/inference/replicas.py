@@ -1,0 +1,164 @@
+"""Share rows among ranks that each hold the whole model."""
+
+import logging
+import pkgutil
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import PositiveInt
+from rich.console import Console
+from rich.progress import track
+
+from dstrain.data.example import Example
+from dstrain.distributed.identity import launched_identity
+from dstrain.distributed.launch import run_job
+from dstrain.distributed.ranks import Ranks
+from dstrain.distributed.worker import Job
+from dstrain.errors import UserError
+from dstrain.evaluation.answers import Answer
+from dstrain.evaluation.asking import ask
+from dstrain.experts.library import library_at
+from dstrain.inference.experts import Experts, Routing
+from dstrain.inference.model import Model, load_folder, placement
+from dstrain.methods.base import Request
+from dstrain.runs.export import as_folder
+
+log = logging.getLogger(__name__)
+
+Loaded = Model | Experts
+
+_ROWS_AT_ONCE = 256
+
+
+def load_model(model: str | Path, device: torch.device, dtype: torch.dtype) -> Loaded:
+    """Load a library, a run's latest weights, an exported folder or a Hub model into this process."""
+    if (library := library_at(model)).exists():
+        return Experts(library, device, dtype)
+    with as_folder(model) as folder:
+        return load_folder(folder, device, dtype)
+
+
+class Inference(Routing):
+    """How to run a model."""
+
+    decoding: dict[str, Any] = {}  # noqa: RUF012
+    precision: str = "auto"
+    batch_tokens: PositiveInt = 4096
+    keep_steps: bool = False
+
+
+@dataclass(frozen=True)
+class Replicas:
+    model: str | Loaded
+    inference: Inference
+    ranks: Ranks | None = None
+    """None where this process works alone."""
+
+    @property
+    def is_main(self) -> bool:
+        return self.ranks is None or self.ranks.is_main
+
+    @cached_property
+    def loaded(self) -> Loaded:
+        if isinstance(self.model, Loaded):
+            return self.model
+        device = self.ranks.device if self.ranks else None
+        return load_model(self.model, *placement(device, self.inference.precision))
+
+    def expert_names(self) -> list[str]:
+        """As rank 0 found them, since a library may be growing."""
+        if not isinstance(self.loaded, Experts):
+            raise UserError("--all-experts is for a library of experts, and this model is not one.")
+        names = self.loaded.names
+        return self.ranks.from_main(lambda: names) if self.ranks else names
+
+    def choose_experts(self, examples: Sequence[Example]) -> Sequence[str | None]:
+        """For each example, the expert that is to answer it, or None if the model is not a library."""
+        if not isinstance(library := self.loaded, Experts):
+            if given := self.inference.model_dump(include=set(Routing.model_fields), exclude_defaults=True):
+                raise UserError(f"--{min(given)} is for a library of experts, and this model is not one.")
+            return [None] * len(examples)
+        chosen = library.choose(examples, self.inference) if self.is_main else []
+        if self.ranks:  # rank 0 decides, since devices may round differently
+            self.ranks.connect()
+            chosen = self.ranks.from_main(lambda: chosen)
+        for name, count in Counter(chosen).most_common():
+            log.info(f"The expert {name!r} answers {count:,} row{'s' * (count != 1)}.")
+        return chosen
+
+    def answer(
+        self, examples: Sequence[Example], fields: Collection[str], experts: Sequence[str | None] = ()
+    ) -> list[Answer]:
+        """Every rank passes all the examples, answers its share of them, and gets all the answers."""
+        experts = experts or self.choose_experts(examples)
+        if self.ranks is None:
+            return self._answer_share(examples, experts, range(len(examples)), fields)
+        rank, size = self.ranks.rank, self.ranks.size
+        self.ranks.connect()
+        own = self._answer_share(examples, experts, range(rank, len(examples), size), fields)
+        self.ranks.barrier()  # unlike the collective, it waits for a slow rank without a timeout
+        shares = self.ranks.gather(own)
+        return [shares[index % size][index // size] for index in range(len(examples))]
+
+    def _answer_share(
+        self,
+        examples: Sequence[Example],
+        experts: Sequence[str | None],
+        share: range,
+        fields: Collection[str],
+    ) -> list[Answer]:
+        console = Console(stderr=True)
+        quiet = not (self.is_main and console.is_interactive)
+        groups = defaultdict(list)
+        for key in share:
+            groups[experts[key]].append(key)
+        batches = [
+            (expert, keys[start : start + _ROWS_AT_ONCE])
+            for expert, keys in groups.items()
+            for start in range(0, len(keys), _ROWS_AT_ONCE)
+        ]
+        answers: dict[int, Answer] = {}
+        for expert, keys in track(batches, "answering", console=console, transient=True, disable=quiet):
+            given = self._ask(expert, [examples[key] for key in keys], keys, fields)
+            answers.update(zip(keys, given, strict=True))
+        return [answers[key] for key in share]
+
+    def _ask(
+        self, expert: str | None, rows: list[Example], keys: list[int], fields: Collection[str]
+    ) -> list[Answer]:
+        model = self.loaded.model(str(expert)) if isinstance(self.loaded, Experts) else self.loaded
+        decoding = model.method.decoding(self.inference.decoding)
+        request = Request(rows, keys, decoding, self.inference.batch_tokens, self.inference.keep_steps)
+        answers = ask(model.method, model.network, request, fields)
+        for answer in answers:
+            answer.expert = expert
+        return answers
+
+
+def run_on_replicas(
+    work: Callable[..., Any],
+    arguments: dict[str, Any],
+    model: object,
+    inference: Inference,
+    ranks: int | None,
+) -> Any:
+    """Call `work(replicas, **arguments)` on every rank, with JSON values. A lone rank is this process."""
+    if isinstance(model, Loaded):
+        if ranks not in (None, 1):
+            raise UserError("A loaded model lives in one process. For several ranks, give its folder.")
+        return work(Replicas(model, inference), **arguments)
+    is_alone = ranks == 1 or (ranks is None and torch.cuda.device_count() <= 1)
+    if is_alone and launched_identity() is None:
+        return work(Replicas(str(model), inference), **arguments)
+    job = {"work": f"{work.__module__}:{work.__name__}", "arguments": arguments}
+    job |= {"model": str(model), "inference": inference.model_dump(mode="json")}
+    return run_job(Job(f"{__name__}:on_rank", job), ranks)
+
+
+def on_rank(ranks: Ranks, work: str, arguments: dict[str, Any], model: str, inference: dict[str, Any]) -> Any:
+    return pkgutil.resolve_name(work)(Replicas(model, Inference.parse(inference), ranks), **arguments)

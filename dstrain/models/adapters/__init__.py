@@ -1,0 +1,1 @@
+"""LoRA and bottleneck adapters: add, save, load and swap them."""

@@ -1,0 +1,60 @@
+"""Put one adapter after another on a loaded model, for inference."""
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from dstrain.models.adapters.bottleneck import Bottleneck, Bottlenecks, new_bottlenecks
+from dstrain.models.adapters.files import Adapter
+from dstrain.models.adapters.lora import Lora
+from dstrain.storage.tensors import TensorSource, read_whole, under
+
+
+class AdapterSlot:
+    """Nothing is folded into the model's weights, so no rounding is left behind when an adapter goes."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._undo = ExitStack()
+
+    def put(self, adapter: Adapter) -> None:
+        """In the place of the one before."""
+        self._undo.close()
+        if isinstance(adapter, Lora):
+            self._put_lora(adapter)
+        else:
+            self._put_bottlenecks(adapter)
+
+    def _put_lora(self, lora: Lora) -> None:
+        for layer in lora.layers:
+            down, up = (self._read(lora.factors, f"{layer}.lora_{side}.weight") for side in "AB")
+            self._hook(layer, partial(_plus_update, down, up, lora.scale))
+
+    def _put_bottlenecks(self, adapter: Bottlenecks) -> None:
+        for layer, bottleneck in new_bottlenecks(self._model, adapter.config).items():
+            values = under(f"{layer}.bottleneck.", adapter.tensors)
+            bottleneck.load_state_dict(
+                {name: self._read(values, name) for name in values.shapes}, assign=True
+            )
+            self._hook(layer, partial(_through, bottleneck.requires_grad_(False)))
+        for name, norm in self._model.named_parameters():
+            if name in adapter.tensors.shapes:
+                self._undo.callback(setattr, norm, "data", norm.data)
+                norm.data = self._read(adapter.tensors, name)
+
+    def _hook(self, layer: str, hook: Any) -> None:
+        self._undo.enter_context(self._model.get_submodule(layer).register_forward_hook(hook))
+
+    def _read(self, source: TensorSource, name: str) -> Tensor:
+        return read_whole(source, name).to(self._model.device, self._model.dtype, copy=True)
+
+
+def _plus_update(down: Tensor, up: Tensor, scale: float, layer: Any, inputs: Any, output: Tensor) -> Tensor:
+    return output.add(F.linear(F.linear(inputs[0], down), up), alpha=scale)
+
+
+def _through(bottleneck: Bottleneck, layer: Any, inputs: Any, output: Tensor) -> Tensor:
+    return bottleneck(output)

@@ -1,0 +1,1 @@
+"""Attention over packed examples: its patterns, and the kernels that run them."""

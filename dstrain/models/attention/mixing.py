@@ -1,0 +1,156 @@
+"""Mix attention: a source sees itself, and a target sees itself and its source's states of the same layer."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dstrain.distributed.devices import to_device
+from dstrain.kernels.sdpa import sdpa
+from dstrain.kernels.self_check import usable
+from dstrain.models.attention import flash
+from dstrain.models.attention.packed import attend
+from dstrain.models.attention.packing import Packing, Rows
+
+
+class Mixing:
+    """Packed sources and targets. Several targets, such as the beams of one prompt, may share a source.
+
+    Tensors are [tokens, heads, head width]. Keys and values hold all sources, then all targets.
+    """
+
+    def __init__(self, sources: Packing, targets: Packing, source_of_target: Sequence[int]) -> None:
+        self.sources, self.targets = sources, targets
+        self.source_tokens = len(sources.span)
+        self._device = targets.device
+        chosen = np.asarray(source_of_target)
+        source_lengths = sources.lengths[chosen]
+        self._contexts = Packing((source_lengths + targets.lengths).tolist(), self._device)
+        """For each target, what it sees: its source, then itself."""
+        span, position = self._contexts.span, self._contexts.position
+        in_target = position - source_lengths[span]
+        as_source = sources.bounds[chosen[span]] + position
+        as_target = self.source_tokens + targets.bounds[span] + in_target
+        self._context_places = to_device(np.where(in_target < 0, as_source, as_target), self._device)
+        self._masks: dict[int | None, Tensor] = {}
+
+    @cached_property
+    def both(self) -> Packing:
+        """All sources, then all targets. Positions restart in each."""
+        return Packing([*self.sources.lengths, *self.targets.lengths], self._device)
+
+    def attend(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, packing: Packing, **options: Any
+    ) -> Tensor:
+        """An `Attention` for a pass over `both`."""
+        cut = self.source_tokens
+        of_sources = attend(query[:cut], key[:cut], value[:cut], self.sources, **options)
+        return torch.cat([of_sources, self.attend_from_targets(query[cut:], key, value, options)])
+
+    def attend_from_targets(
+        self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
+    ) -> Tensor:
+        """A window measures distance as if each target followed its source."""
+        scale, window, dropout = options["scale"], options["window"], options["dropout"]
+        key, value = (states.index_select(0, self._context_places) for states in (key, value))
+        if flash.fits(query, dropout) and usable("variable-length mix attention", self_check, query.device):
+            return self.variable_length(query, key, value, scale, window, dropout)
+        return self.padded(query, key, value, scale, window, dropout)
+
+    def variable_length(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None,
+        window: int | None,
+        dropout: float = 0.0,
+    ) -> Tensor:
+        # The kernel lines the last query up with the last key, as a target's own keys are.
+        return flash.flash_attention(
+            query, key, value, self.targets, self._contexts, scale=scale, window=window, dropout=dropout
+        )
+
+    def padded(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None,
+        window: int | None,
+        dropout: float = 0.0,
+    ) -> Tensor:
+        """The contexts share rows, and each row's queries are those of its targets alone."""
+        query_rows, key_rows = self._query_rows, self._contexts.rows
+        states = (query_rows.scatter(query), key_rows.scatter(key), key_rows.scatter(value))
+        query, key, value = (part.transpose(1, 2) for part in states)
+        output = sdpa(query, key, value, self._mask(window), dropout, scale=scale)
+        return query_rows.gather(output.transpose(1, 2))
+
+    @cached_property
+    def _query_rows(self) -> Rows:
+        rows = self._contexts.row_starts // self._contexts.row_width
+        filled, columns = np.zeros(rows.max() + 1, dtype=np.int64), []
+        for row, length in zip(rows, self.targets.lengths, strict=True):
+            columns.append(filled[row])
+            filled[row] += length
+        width = int(filled.max())
+        return self.targets.in_rows(rows * width + np.array(columns), width)
+
+    def _mask(self, window: int | None) -> Tensor:
+        """[rows, 1, queries, keys]: true where attention may look. Padding sees all, to stay finite."""
+        if window not in self._masks:
+            query_rows, key_rows = self._query_rows, self._contexts.rows
+            allowed = query_rows.spans[..., None] == key_rows.spans[:, None]
+            if window:
+                asking = query_rows.scatter(_tokens_to_end(self.targets))
+                asked = key_rows.scatter(_tokens_to_end(self._contexts))
+                allowed &= (asking[..., None] - asked[:, None]).abs() < window
+            self._masks[window] = (allowed | (query_rows.spans[..., None] < 0))[:, None]
+        return self._masks[window]
+
+
+def _tokens_to_end(packing: Packing) -> Tensor:
+    return to_device((packing.lengths[packing.span] - packing.position).astype(np.int32), packing.device)
+
+
+class SourceCache:
+    """Every layer's keys and values for some sources, which no target can change."""
+
+    def __init__(self) -> None:
+        self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+
+    def fill(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, packing: Packing, **options: Any
+    ) -> Tensor:
+        """An `Attention` for one pass over the sources alone."""
+        self._layers[layer] = key, value
+        return attend(query, key, value, packing, **options)
+
+    def read(
+        self,
+        mixing: Mixing,
+        layer: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        packing: Packing,
+        **options: Any,
+    ) -> Tensor:
+        """With `mixing` bound, an `Attention` for any number of passes over the targets alone."""
+        key, value = map(torch.cat, zip(self._layers[layer], (key, value), strict=True))
+        return mixing.attend_from_targets(query, key, value, options)
+
+
+def self_check(device: torch.device) -> None:
+    mixing = Mixing(Packing([5, 150, 2], device), Packing([3, 40, 140], device), [0, 1, 2])
+    noise = torch.randn(3, 340, 2, 64, generator=torch.Generator().manual_seed(0)).to(device, torch.bfloat16)
+    query, key, value = states = [part.requires_grad_() for part in (noise[0, :183], noise[1], noise[2])]
+    upstream = noise[0, -183:]
+    for window in (None, 9):
+        outputs = [path(query, key, value, 0.1, window) for path in (mixing.variable_length, mixing.padded)]
+        fast, plain = ((output, *torch.autograd.grad(output, states, upstream)) for output in outputs)
+        torch.testing.assert_close(fast, plain, rtol=5e-2, atol=5e-2)

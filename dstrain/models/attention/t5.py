@@ -1,0 +1,111 @@
+"""Packed attention for T5, whose scores carry a learned bias and whose decoder also reads a source.
+
+T5 hands its `position_bias` to the attention function untouched. In its place goes a `BiasedAttention`,
+which keeps the examples apart, and holds a bias only as large as the longest of them needs.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from dstrain.kernels.sdpa import sdpa, without_cudnn_attention
+from dstrain.models.attention.packed import end_to_end, one_by_one
+from dstrain.models.attention.packing import Packing, Rows
+
+IMPLEMENTATION = "dstrain_packed_biased"
+
+LONG_EXAMPLE = 32
+"""From this length on, a CPU is faster with a call for each example than with masked rows."""
+
+
+@dataclass(frozen=True)
+class PerExample:
+    queries: Packing
+    keys: Packing
+    biases: list[Tensor] | list[None]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+        states = one_by_one(query, self.queries), one_by_one(key, self.keys), one_by_one(value, self.keys)
+        outputs = [
+            sdpa(q, k, v, bias, dropout, scale=scale)
+            for q, k, v, bias in zip(*states, self.biases, strict=True)
+        ]
+        return end_to_end(outputs)
+
+
+@dataclass(frozen=True)
+class InPaddedRows:
+    queries: Rows
+    keys: Rows
+    mask: Tensor
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+        query = self.queries.scatter(query).transpose(1, 2)
+        key, value = (self.keys.scatter(states).transpose(1, 2) for states in (key, value))
+        output = sdpa(query, key, value, self.mask, dropout, scale=scale)
+        return self.queries.gather(output.transpose(1, 2))
+
+
+BiasedAttention = PerExample | InPaddedRows
+"""Which keys each query sees, and with what bias. One serves all the layers of a pass."""
+
+
+def within(packing: Packing, compute_bias: Callable[[int, int], Tensor], causal: bool) -> BiasedAttention:
+    """Self-attention. `compute_bias(queries, keys)` depends on distances alone, so a row can share it."""
+    if _prefers_rows(packing):
+        rows = packing.rows
+        bias = compute_bias(rows.spans.shape[1], rows.spans.shape[1])
+        return InPaddedRows(rows, rows, torch.where(rows.mask(causal, None), bias, -torch.inf).contiguous())
+    bias = compute_bias(packing.longest, packing.longest).contiguous()
+    if causal:
+        bias = bias.masked_fill(torch.ones_like(bias[0, 0], dtype=torch.bool).triu(1), -torch.inf)
+    return PerExample(packing, packing, [bias[..., :length, :length] for length in packing.lengths.tolist()])
+
+
+def across(targets: Packing, sources: Packing) -> BiasedAttention:
+    """Each target's attention to its own source."""
+    if not _prefers_rows(sources):
+        return PerExample(targets, sources, [None] * len(targets.lengths))
+    queries, keys = _rows_beside(targets, sources), sources.rows
+    spans = queries.spans[:, None, :, None]
+    # Padding sees everything, to stay finite.
+    return InPaddedRows(queries, keys, (spans == keys.spans[:, None, None, :]) | (spans < 0))
+
+
+def _prefers_rows(packing: Packing) -> bool:
+    return packing.device.type != "cpu" or packing.longest < LONG_EXAMPLE
+
+
+def _rows_beside(targets: Packing, sources: Packing) -> Rows:
+    """Each target in the row that its source is in."""
+    row_of_span = sources.row_starts // sources.row_width
+    filled = np.zeros(row_of_span.max() + 1, dtype=np.int64)
+    columns = np.empty_like(row_of_span)
+    for span, row in enumerate(row_of_span):
+        columns[span] = filled[row]
+        filled[row] += targets.lengths[span]
+    width = -(-filled.max() // 8) * 8
+    return targets.in_rows(row_of_span * width + columns, width)
+
+
+@torch.compiler.disable
+def _for_transformers(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    attention = options.get("position_bias")
+    if not isinstance(attention, BiasedAttention):
+        with without_cudnn_attention():
+            return sdpa_attention_forward(module, query, key, value, mask, **options)
+    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    return attention.attend(query, key, value, options["scaling"], options["dropout"]).unsqueeze(0), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _for_transformers)
+AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)

@@ -1,0 +1,106 @@
+"""All that is known of a model before any weights load: its config, its family and its tokenizer."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import transformers
+from transformers.models.auto import modeling_auto
+
+from dstrain.data.tokenizer import Tokenizer
+from dstrain.errors import UserError, first_line
+from dstrain.models.hf.hub import fetch_metadata, is_adapter, whole_model
+
+Family = Literal["masked", "causal", "seq2seq"]
+
+_POSITIONS_FOLLOW_PAD = {"camembert", "roberta", "xlm-roberta", "xlm-roberta-xl"}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    folder: Path
+    config: Any
+    tokenizer_folder: Path | None = None
+    """For an adapter that has no tokenizer of its own: its base model's folder."""
+
+    @property
+    def family(self) -> Family:
+        model_type = self.config.model_type
+        if not hasattr(self.config, "vocab_size"):
+            raise UserError(
+                f"{self.name} is a {model_type} model, which is not a language model for text alone."
+            )
+        if self.config.is_encoder_decoder:
+            return "seq2seq"
+        is_decoder = getattr(self.config, "is_decoder", False)
+        if model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not is_decoder:
+            return "masked"
+        if model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+            return "causal"
+        raise UserError(f"{self.name} is a {model_type} model, which is not a language model.")
+
+    @property
+    def first_position(self) -> int:
+        """The position id of an example's first token."""
+        return self.config.pad_token_id + 1 if self.config.model_type in _POSITIONS_FOLLOW_PAD else 0
+
+    @property
+    def max_length(self) -> int | None:
+        positions = getattr(self.config, "max_position_embeddings", None)
+        return positions and positions - self.first_position
+
+    def checked_max_length(self, wanted: int | None) -> int:
+        """The limit on an example's tokens, given the user's `data.max_length`."""
+        if wanted is None:
+            return min(512, self.max_length or 512)
+        if self.max_length and wanted > self.max_length:
+            raise UserError(
+                f"data.max_length is {wanted}, but {self.name} has positions for {self.max_length} tokens. "
+                f"Set it to {self.max_length} or less."
+            )
+        return wanted
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        folder = self.tokenizer_folder or self.folder
+        try:
+            stock = transformers.AutoTokenizer.from_pretrained(
+                folder, config=self.config, trust_remote_code=False
+            )
+        except Exception as error:  # the tokenizers library raises plain Exception
+            raise UserError(f"Cannot load the tokenizer of {self.name}: {first_line(error)}") from None
+        if not hasattr(stock, "backend_tokenizer"):
+            raise UserError(f"The tokenizer of {self.name} has no `tokenizers` backend, which dstrain needs.")
+        tokenizer = Tokenizer(stock)
+        # Without its files, transformers builds a tokenizer that knows only the special tokens.
+        if len(stock) <= len(tokenizer.special_ids) + 1:
+            raise UserError(f"{self.name} has no tokenizer files. Copy its tokenizer.json into the folder.")
+        if len(stock) > self.config.vocab_size:
+            raise UserError(
+                f"The tokenizer of {self.name} has {len(stock):,} tokens, but the model has embeddings for "
+                f"{self.config.vocab_size:,}. Use the tokenizer that the model was trained with."
+            )
+        return tokenizer
+
+    def save(self, folder: Path) -> None:
+        """Write the files from which `load_architecture` gives this again."""
+        self.config.save_pretrained(folder)
+        self.tokenizer.save(folder)
+
+
+def load_architecture(name: str, revision: str | None = None) -> Architecture:
+    folder = fetch_metadata(name, revision)
+    if is_adapter(folder):
+        base = load_architecture(*whole_model(name, revision))
+        return Architecture(
+            name, folder, base.config, None if any(folder.glob("tokenizer*")) else base.folder
+        )
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # configs validate themselves with errors of many types
+        raise UserError(f"Cannot use the config.json of {name}: {first_line(error)}") from None
+    if getattr(config, "quantization_config", None):
+        raise UserError(f"{name} is quantised. Use the model that it was made from.")
+    return Architecture(name, folder, config)

@@ -1,0 +1,74 @@
+"""An exported folder: a stock transformers model, and beside it what dstrain needs to decode."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from dstrain.models.hf.architecture import Architecture
+from dstrain.models.hf.export_info import EXPORT_INFO, ExportInfo
+from dstrain.models.hf.model_card import model_card
+from dstrain.models.hf.weight_files import WeightFiles
+from dstrain.storage import atomic
+from dstrain.storage.tensors import TensorSource, TensorSpec, read_whole, under, write_safetensors
+
+SHARD_BYTES = 5 * 10**9
+
+HEADS_FILE = "dstrain_heads.safetensors"
+
+
+def saved_heads(folder: Path) -> TensorSource | None:
+    return WeightFiles([folder / HEADS_FILE]) if (folder / HEADS_FILE).is_file() else None
+
+
+@contextmanager
+def exporting(
+    folder: Path, family: str, weights: TensorSource, info: ExportInfo, dtype: torch.dtype
+) -> Iterator[None]:
+    """Make the folder, and write dstrain's own files around the model's, which the block writes."""
+    folder.mkdir(parents=True)
+    if heads := [name for name in weights.shapes if name.startswith("heads.")]:
+        write_tensors(folder / HEADS_FILE, weights, heads, dtype)
+    (folder / EXPORT_INFO).write_text(info.model_dump_json() + "\n", encoding="utf-8")
+    yield
+    (folder / "README.md").write_text(model_card(folder, family, info), encoding="utf-8")
+
+
+def write_export(
+    folder: Path,
+    architecture: Architecture,
+    weights: TensorSource,
+    info: ExportInfo,
+    dtype: torch.dtype,
+    shard_bytes: int = SHARD_BYTES,
+) -> None:
+    """Write a whole model, holding one tensor at a time."""
+    with exporting(folder, architecture.family, weights, info, dtype):
+        architecture.config.dtype = dtype
+        architecture.save(folder)
+        _write_shards(folder, under("model.", weights), dtype, shard_bytes)
+
+
+def _write_shards(folder: Path, weights: TensorSource, dtype: torch.dtype, shard_bytes: int) -> None:
+    sizes = {name: TensorSpec(shape, dtype).nbytes for name, shape in weights.shapes.items()}
+    shards: list[list[str]] = [[]]
+    for name, size in sizes.items():
+        if shards[-1] and sum(sizes[other] for other in shards[-1]) + size > shard_bytes:
+            shards.append([])
+        shards[-1].append(name)
+    if len(shards) == 1:
+        write_tensors(folder / "model.safetensors", weights, shards[0], dtype)
+        return
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(shards, 1):
+        file_name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        write_tensors(folder / file_name, weights, names, dtype)
+        weight_map.update(dict.fromkeys(names, file_name))
+    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+    atomic.write_json(folder / "model.safetensors.index.json", index)
+
+
+def write_tensors(path: Path, weights: TensorSource, names: list[str], dtype: torch.dtype) -> None:
+    specs = {name: TensorSpec(weights.shapes[name], dtype) for name in names}
+    write_safetensors(path, specs, lambda name: read_whole(weights, name))

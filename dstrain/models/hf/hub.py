@@ -1,0 +1,118 @@
+"""Turn a model's name into a local folder, fetching from the Hub only the files that are needed."""
+
+import json
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from dstrain.errors import UserError, first_line, similar_path
+
+_DESCRIPTION = ["tokenizer*", "*.json", "*.jinja", "*.model", "*.txt"]
+_WEIGHTS = (["model*.safetensors"], ["pytorch_model*.bin"])
+_IN_SUBFOLDERS = ["*/*"]
+_DSTRAIN_FILES = ["dstrain*"]
+ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_FILES = ["adapter_model.*"]
+
+
+class ModelName(NamedTuple):
+    name: str
+    revision: str | None = None
+
+
+def fetch_metadata(name: str, revision: str | None = None) -> Path:
+    """A folder with the model's config and tokenizer, or with the whole of an adapter."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        raise UserError(f"The model {name} is a file. Give the folder that holds its config.json.")
+    folder = (
+        path if path.is_dir() else _download(name, revision, _DESCRIPTION + _DSTRAIN_FILES + _ADAPTER_FILES)
+    )
+    if not ((folder / "config.json").is_file() or is_adapter(folder)):
+        raise UserError(f"{name} has no config.json, so it is not a transformers model.")
+    return folder
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file()
+
+
+def read_adapter_config(folder: Path) -> dict[str, Any]:
+    path = folder / ADAPTER_CONFIG
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} is damaged ({first_line(error)}). Export or copy it again.") from None
+    if not (isinstance(config, dict) and isinstance(config.get("base_model_name_or_path"), str)):
+        raise UserError(f"{path} does not name its base model. Set base_model_name_or_path there.")
+    return config
+
+
+def whole_model(name: str, revision: str | None = None) -> ModelName:
+    """The model itself, or for an adapter its base model."""
+    folder = fetch_metadata(name, revision)
+    if not is_adapter(folder):
+        return ModelName(name, revision)
+    config = read_adapter_config(folder)
+    base = ModelName(config["base_model_name_or_path"], config.get("revision"))
+    try:
+        if is_adapter(fetch_metadata(*base)):
+            raise UserError(f"{base.name} is an adapter too.")
+    except UserError as error:
+        raise UserError(
+            f"The adapter {name} needs its base model. {error} "
+            f"If it has moved, change base_model_name_or_path in {folder / ADAPTER_CONFIG}."
+        ) from None
+    return base
+
+
+def fetch_weights(name: str, revision: str | None = None) -> Path:
+    """A folder with the model's weights, as safetensors if it has them. An adapter gives its base's."""
+    name, revision = whole_model(name, revision)
+    path = Path(name).expanduser()
+    for patterns in _WEIGHTS:
+        folder = path if path.is_dir() else _download(name, revision, [*patterns, "*.index.json"])
+        if any(folder.glob(patterns[0])):
+            return folder
+    raise UserError(
+        f"{name} has no weights (model.safetensors or pytorch_model.bin). "
+        "To train it from scratch, set model.init=random."
+    )
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """The cache comes first: compute nodes may have no network, and a model must not change mid-run."""
+    snapshot = partial(
+        huggingface_hub.snapshot_download,
+        name,
+        revision=revision,
+        allow_patterns=patterns,
+        ignore_patterns=_IN_SUBFOLDERS,
+    )
+    try:
+        with suppress(OSError):
+            cached = Path(snapshot(local_files_only=True))
+            if any(cached.glob(patterns[0])):
+                return cached
+        folder = snapshot()
+    except hub_errors.HFValidationError:
+        raise UserError(f"The model folder {name} does not exist.{similar_path(name)}") from None
+    except hub_errors.GatedRepoError:
+        raise UserError(f"{name} is gated. Accept its terms on the Hub, then run `hf auth login`.") from None
+    except hub_errors.RevisionNotFoundError:
+        raise UserError(f"{name} has no revision '{revision}' on the Hub.") from None
+    except hub_errors.RepositoryNotFoundError:
+        raise UserError(
+            f"The model {name} is neither a folder nor on the Hub. "
+            f"Check the name; a private model needs `hf auth login`.{similar_path(name)}"
+        ) from None
+    except (OSError, hub_errors.HfHubHTTPError) as error:
+        raise UserError(
+            f"The model {name} is not a folder, is not in the cache, and could not be fetched from the Hub. "
+            f"Check the name and the network.{similar_path(name)} ({first_line(error)})"
+        ) from None
+    return Path(folder)

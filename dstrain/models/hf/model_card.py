@@ -1,0 +1,75 @@
+"""The README.md of an export: where the model comes from, and how to load it."""
+
+import re
+from pathlib import Path
+
+import yaml
+
+from dstrain.models.hf.export_info import ExportInfo
+from dstrain.models.hf.hub import is_adapter, read_adapter_config
+
+_AUTO_CLASSES = {
+    "masked": "AutoModelForMaskedLM",
+    "causal": "AutoModelForCausalLM",
+    "seq2seq": "AutoModelForSeq2SeqLM",
+}
+
+
+def model_card(folder: Path, family: str, info: ExportInfo) -> str:
+    """For a folder that has the model's files. Local paths give way to their last part: cards get shared."""
+    base, method = info.base_model, info.method
+    kind = _kind(folder)
+    header: dict[str, object] = {"tags": ["dstrain"]}
+    if kind != "bottleneck":
+        header["library_name"] = "peft" if kind == "lora" else "transformers"
+    if not Path(base).is_absolute():
+        header["base_model"] = base
+    facts = {"base_model": short_name(base), "method": method, "max_length": info.max_length}
+    if info.merged_from:
+        facts["merged_from"] = [{short_name(name): weight} for name, weight in info.merged_from]
+    else:
+        facts |= {"steps": info.step, **(info.training or {})}
+    what = {"whole": "model", "lora": "LoRA adapter", "bottleneck": "bottleneck adapter"}[kind]
+    sections = [
+        f"---\n{yaml.safe_dump(header)}---",
+        f"# A {what} {'merged' if info.merged_from else 'trained'} with dstrain",
+        "The licences of its base model and of its data may apply to it.",
+        "## How it was made",
+        _fenced("yaml", yaml.safe_dump(facts, sort_keys=False, allow_unicode=True)),
+        "## How to load it",
+        _fenced("python", 'import dstrain\n\nmodel = dstrain.load("PATH")\nmodel.generate(["A prompt"])\n'),
+        *_without_dstrain(kind, family),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def short_name(name: str) -> str:
+    return Path(name).name if Path(name).is_absolute() else name
+
+
+def _kind(folder: Path) -> str:
+    if not is_adapter(folder):
+        return "whole"
+    return "bottleneck" if "bottleneck" in read_adapter_config(folder) else "lora"
+
+
+def _without_dstrain(kind: str, family: str) -> list[str]:
+    if kind == "bottleneck":
+        return ["Neither transformers nor peft has bottleneck adapters, so only dstrain loads it."]
+    auto = _AUTO_CLASSES[family]
+    code = f"from transformers import {auto}, AutoTokenizer\n\n"
+    code += 'tokenizer = AutoTokenizer.from_pretrained("PATH")\n'
+    if kind == "lora":
+        code = f"from peft import PeftConfig, PeftModel\n{code}"
+        code += 'base = PeftConfig.from_pretrained("PATH").base_model_name_or_path\n'
+        code += f'model = PeftModel.from_pretrained({auto}.from_pretrained(base), "PATH")\n'
+    else:
+        code += f'model = {auto}.from_pretrained("PATH")\n'
+    limit = ", which gives a masked LM but no decoder that writes with it" if family == "masked" else ""
+    return [f"Without dstrain{limit}:", _fenced("python", code)]
+
+
+def _fenced(language: str, text: str) -> str:
+    """With a fence longer than any in the text, which may be a user's."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}{fence}"

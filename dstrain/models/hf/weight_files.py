@@ -1,0 +1,92 @@
+"""A model folder's weight files, whole or in shards, read a slice at a time."""
+
+import json
+import math
+import pickle
+import zipfile
+from collections.abc import Mapping
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+import torch
+import xxhash
+from safetensors import SafetensorError
+from torch import Tensor
+
+from dstrain.errors import UserError, first_line
+from dstrain.models.hf.hub import fetch_weights
+from dstrain.storage.reader import SafetensorsFile
+from dstrain.storage.tensors import Overlay, TensorSource, read_by_rows
+
+_SAMPLED_ELEMENTS = 1024
+
+
+class WeightFiles:
+    """A `TensorSource` under the names that the files use."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        self._files = Overlay(*map(_open, reversed(paths)))
+        self.shapes = self._files.shapes
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        return self._files.read(name, start, stop)
+
+    def sample(self, name: str) -> Tensor:
+        """The start, the middle and the end of a tensor: enough to tell two trained ones apart."""
+        size = math.prod(self.shapes[name])
+        length = min(size, _SAMPLED_ELEMENTS)
+        starts = (0, (size - length) // 2, size - length)
+        return torch.cat([self.read(name, start, start + length) for start in starts]).float()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Identifies the weights, however they are split into files, without reading them whole."""
+        digest = xxhash.xxh3_128()
+        for name, shape in sorted(self.shapes.items()):
+            digest.update(f"{name}{shape}".encode() + self.sample(name).numpy().tobytes())
+        return digest.hexdigest()
+
+
+def open_weights(model: str | Path, revision: str | None = None) -> WeightFiles:
+    """The weights of a local or Hub model, unread. An adapter gives its base model's."""
+    folder = fetch_weights(str(model), revision)
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).is_file():
+            return WeightFiles([folder / name])
+        if (index := folder / f"{name}.index.json").is_file():
+            return WeightFiles([folder / shard for shard in _listed_shards(index)])
+    raise UserError(f"{folder} has shards of weights, but not the index.json file that lists them.")
+
+
+def _listed_shards(index: Path) -> list[str]:
+    try:
+        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise UserError(f"{index} is damaged: it does not list the model's shards.") from None
+
+
+def _open(path: Path) -> TensorSource:
+    if not path.is_file():
+        raise UserError(f"The weight file {path} is missing. Download or copy the model again.")
+    try:
+        return SafetensorsFile(path) if path.suffix == ".safetensors" else _BinFile(path)
+    except pickle.UnpicklingError:
+        raise UserError(f"{path} holds more than tensors, and loading it could run code.") from None
+    except (SafetensorError, RuntimeError, OSError, EOFError, AttributeError) as error:
+        raise UserError(f"{path} is damaged ({first_line(error)}). Download or copy it again.") from None
+
+
+class _BinFile:
+    def __init__(self, path: Path) -> None:
+        self._key = path, path.stat().st_mtime_ns
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in _map_bin(*self._key).items()}
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        tensor = torch.atleast_1d(_map_bin(*self._key)[name])
+        return read_by_rows(tuple(tensor.shape), start, stop, lambda first, end: tensor[first:end])
+
+
+@lru_cache(maxsize=1)
+def _map_bin(path: Path, modified: int) -> Mapping[str, Tensor]:
+    """`modified` only keys the cache. Files from before PyTorch 1.6 cannot be mapped, and are read."""
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))

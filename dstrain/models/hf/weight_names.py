@@ -1,0 +1,92 @@
+"""Match a model's parameters to the tensors in its files, so that none is left unloaded."""
+
+import logging
+import re
+from typing import Any
+
+import torch
+from torch import nn
+
+from dstrain.errors import UserError
+from dstrain.models.hf.weight_files import WeightFiles
+from dstrain.models.meta_device import parameter_aliases, set_parameter
+
+log = logging.getLogger(__name__)
+
+_HARMLESS_EXTRAS = r"pooler\.|seq_relationship\.|position_ids$|inv_freq$|attn\.(masked_)?bias$"
+
+
+def match_weights(model: Any, files: WeightFiles, model_name: str) -> dict[str, str]:
+    """For every name of a weightless model's parameters and saved buffers, its name in `files`.
+
+    Weights that the config ties, but that the files hold with different values, are untied.
+    """
+    stored = {name: key for name in model.state_dict() if (key := _stored_name(name, model, files))}
+    _report_extras(set(files.shapes) - set(stored.values()), model, model_name)
+    for name, key in stored.items():
+        _check_shape(tuple(_tensor(model, name).shape), files, key, model_name)
+
+    missing = []
+    for aliases in parameter_aliases(model).values():
+        present = sorted(
+            set(aliases) & set(stored), key=lambda name: (name in model.all_tied_weights_keys, name)
+        )
+        if not present:
+            missing.append(aliases[0])
+            continue
+        leader = stored[present[0]]
+        for name in aliases:
+            if name in present[1:] and not torch.equal(files.sample(stored[name]), files.sample(leader)):
+                set_parameter(model, name, nn.Parameter(torch.empty_like(model.get_parameter(name))))
+            else:
+                stored[name] = leader
+    if missing:
+        raise UserError(_explain_missing(missing, model.base_model_prefix, model_name))
+    return stored
+
+
+def _tensor(model: nn.Module, name: str) -> torch.Tensor:
+    owner, _, attribute = name.rpartition(".")
+    return getattr(model.get_submodule(owner), attribute)
+
+
+def _stored_name(name: str, model: Any, files: WeightFiles) -> str | None:
+    """Older files call a norm's weights gamma and beta, and some leave out the backbone's prefix."""
+    legacy = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
+    prefix = f"{model.base_model_prefix}."
+    legacy = legacy.replace("lm_head.", "embed_out.")  # GPT-NeoX
+    spellings = (name, legacy, name.removeprefix(prefix), legacy.removeprefix(prefix))
+    return next((spelling for spelling in spellings if spelling in files.shapes), None)
+
+
+def _check_shape(expected: tuple[int, ...], files: WeightFiles, key: str, model_name: str) -> None:
+    if files.shapes[key] != expected:
+        raise UserError(
+            f"The weights of {model_name} do not fit its config.json: "
+            f"{key} has the shape {list(files.shapes[key])}, and the config needs {list(expected)}."
+        )
+
+
+def _explain_missing(missing: list[str], backbone: str, model_name: str) -> str:
+    listed = _listed(missing)
+    if all(".experts." in name or ".gate." in name for name in missing):
+        return (
+            f"{model_name} stores its experts one by one, and dstrain cannot join them as transformers "
+            "does. Load it there, and save it with save_pretrained(..., save_original_format=False)."
+        )
+    if any(name.startswith(f"{backbone}.") for name in missing):
+        return f"The weights of {model_name} are not complete: they lack {listed}."
+    return (
+        f"{model_name} has no language-model head: its weights lack {listed}. "
+        "Use the pretrained model, not a classifier or an embedder made from it."
+    )
+
+
+def _report_extras(unused: set[str], model: Any, model_name: str) -> None:
+    harmless = "|".join([_HARMLESS_EXTRAS, *(model._keys_to_ignore_on_load_unexpected or ())])
+    if extras := sorted(name for name in unused if not re.search(harmless, name)):
+        log.warning(f"{model_name} has tensors that its config does not use: {_listed(extras)}.")
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

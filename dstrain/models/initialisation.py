@@ -1,0 +1,51 @@
+"""New weights that depend on the seed and their name alone, not on the number of ranks."""
+
+import copy
+import math
+from collections.abc import Callable
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from dstrain.errors import UserError
+from dstrain.models.meta_device import set_parameter
+
+
+def reset_parameters(module: nn.Module) -> None:
+    """PyTorch's convention for initialising one module."""
+    if callable(reset := getattr(module, "reset_parameters", None)):
+        reset()
+
+
+class InitialWeights:
+    """A `TensorSource` that runs a weightless module's own initialiser, for one parameter at a time."""
+
+    def __init__(
+        self, module: nn.Module, initialise: Callable[[nn.Module], None], seed: int, prefix: str
+    ) -> None:
+        self._module = copy.deepcopy(module)  # the original is about to get real weights
+        self._initialise, self._seed, self._prefix = initialise, seed, prefix
+        parameters = module.named_parameters(remove_duplicate=False)
+        self.shapes = {prefix + name: tuple(parameter.shape) for name, parameter in parameters}
+        self._latest: tuple[str, Tensor] | None = None
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        if self._latest is None or self._latest[0] != name:
+            self._latest = None
+            self._latest = name, self._create(name.removeprefix(self._prefix))
+        return self._latest[1].view(-1)[start:stop]
+
+    def _create(self, name: str) -> Tensor:
+        on_meta_device = self._module.get_parameter(name)
+        real = nn.Parameter(torch.full(on_meta_device.shape, math.nan), requires_grad=False)
+        set_parameter(self._module, name, real)
+        path = name.split(".")
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(xxhash.xxh32_intdigest(name.encode(), self._seed))
+            for depth in reversed(range(len(path))):  # a parent may overrule its child, as in T5
+                self._initialise(self._module.get_submodule(".".join(path[:depth])))
+        set_parameter(self._module, name, on_meta_device)
+        if real.isnan().any():
+            raise UserError(f"Nothing initialises {name}. Give its module a reset_parameters method.")
+        return real.data

@@ -1,0 +1,40 @@
+"""Build modules without their weights, and give them weights one tensor at a time."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers.initialization import no_init_weights
+
+
+@contextmanager
+def on_meta_device() -> Iterator[None]:
+    """Modules built in this block get parameters on the meta device, but real buffers."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta), no_init_weights():
+        yield
+
+
+def parameter_aliases(module: nn.Module) -> dict[str, list[str]]:
+    """For each parameter's first name, all of its names. Tied weights have several."""
+    names = defaultdict(list)
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        names[id(parameter)].append(name)
+    return {aliases[0]: aliases for aliases in names.values()}
+
+
+def set_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(module.get_submodule(owner), attribute, parameter)
+
+
+def materialise(parameter: nn.Parameter, values: Tensor) -> None:
+    """Give a meta parameter real values in place, so that every module tied to it has them."""
+    torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))

@@ -1,0 +1,138 @@
+"""Put a network together without weights, beside the source from which they will be read."""
+
+import copy
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from dstrain.config.adapter import AdapterConfig
+from dstrain.errors import UserError
+from dstrain.models.adapters.bottleneck import Bottlenecks, add_bottlenecks
+from dstrain.models.adapters.files import Adapter, check_adapter, saved_adapter
+from dstrain.models.adapters.lora import FoldedWeights, Lora, add_lora
+from dstrain.models.causal import CausalNetwork
+from dstrain.models.hf.architecture import Architecture
+from dstrain.models.hf.export_format import HEADS_FILE, saved_heads
+from dstrain.models.hf.weight_files import WeightFiles
+from dstrain.models.hf.weight_names import match_weights
+from dstrain.models.initialisation import InitialWeights, reset_parameters
+from dstrain.models.masked import MaskedNetwork
+from dstrain.models.meta_device import materialise, on_meta_device
+from dstrain.models.network import Network
+from dstrain.models.seq2seq import Seq2SeqNetwork
+from dstrain.storage.tensors import Overlay, Renamed, TensorSource, read_whole
+
+log = logging.getLogger(__name__)
+
+NETWORKS: dict[str, type[Network]] = {
+    "masked": MaskedNetwork,
+    "causal": CausalNetwork,
+    "seq2seq": Seq2SeqNetwork,
+}
+
+
+@dataclass(frozen=True)
+class MetaModel:
+    network: Network
+    """Its parameters are on the meta device."""
+    weights: TensorSource
+    """Under the names of `network.weights()`, and of any buffers that the model's files hold."""
+
+    def replica(self, device: torch.device, dtype: torch.dtype) -> Network:
+        """Load all the weights into this process, for inference."""
+        for name, parameter in self.network.weights().items():
+            materialise(parameter, read_whole(self.weights, name).to(device, dtype, copy=True))
+        return self.network.to(device).eval().requires_grad_(False)
+
+
+def build_meta_model(
+    architecture: Architecture,
+    files: WeightFiles | None,
+    make_heads: Callable[[], Mapping[str, nn.Module]],
+    *,
+    seed: int = 0,
+    dropout: float | None = None,
+    adapter: AdapterConfig | None = None,
+    new_heads: bool = True,
+) -> MetaModel:
+    """The network with its starting weights: those in `files`, or random ones if there are none.
+
+    Heads that the model's folder lacks start afresh, or without `new_heads` are an error.
+    An adapter in that folder goes on as `adapter`. Without one, LoRA is folded into the weights.
+    """
+    network_class = NETWORKS[architecture.family]
+    network_class.check(architecture)
+    with on_meta_device():
+        model = network_class.auto_class.from_config(
+            _with_dropout(architecture.config, dropout),
+            attn_implementation=network_class.attention_for(architecture),
+            dtype=torch.float32,
+            trust_remote_code=False,
+        )
+        heads = nn.ModuleDict(make_heads())
+    model.tie_weights()
+
+    model_weights: TensorSource
+    if files is None:
+        model_weights = InitialWeights(model, model._init_weights, seed, "model.")
+    else:
+        stored = match_weights(model, files, architecture.name)
+        model_weights = Renamed(files, {f"model.{name}": key for name, key in stored.items()})
+    if saved := saved_adapter(architecture.folder, architecture.name) if files else None:
+        check_adapter(saved, model, architecture.name)
+    model_weights = _adapted(model, model_weights, adapter, saved, seed)
+    network = network_class(architecture, model, dict(heads.items()))
+
+    weights = Overlay(model_weights, _head_weights(heads, architecture, files is not None, seed, new_heads))
+    buffers = {name: buffer for name, buffer in network.named_buffers() if name in weights.shapes}
+    for name, buffer in buffers.items():
+        buffer.copy_(read_whole(weights, name))
+    return MetaModel(network, Renamed(weights, {name: name for name in [*network.weights(), *buffers]}))
+
+
+def _adapted(
+    model: Any, weights: TensorSource, adapter: AdapterConfig | None, saved: Adapter | None, seed: int
+) -> TensorSource:
+    if isinstance(saved, Bottlenecks):
+        return add_bottlenecks(model, weights, adapter or AdapterConfig(), seed, start=saved)
+    if adapter is None:
+        return FoldedWeights(weights, saved, model) if saved else weights
+    if adapter.kind == "lora":
+        return add_lora(model, weights, adapter, seed, start=saved)
+    if isinstance(saved, Lora):
+        raise UserError(
+            "model.name is a LoRA adapter. For bottlenecks on it, start from an export made with --merge."
+        )
+    return add_bottlenecks(model, weights, adapter, seed, start=None)
+
+
+def _with_dropout(config: Any, dropout: float | None) -> Any:
+    config = copy.deepcopy(config)
+    if dropout is not None:
+        for key, value in config.to_dict().items():
+            if ("dropout" in key or key.endswith("pdrop")) and isinstance(value, int | float):
+                setattr(config, key, dropout)
+    return config
+
+
+def _head_weights(
+    heads: nn.Module, architecture: Architecture, pretrained: bool, seed: int, new: bool
+) -> TensorSource:
+    """Those of an earlier export if they fit, or else new ones."""
+    fresh = InitialWeights(heads, reset_parameters, seed, "heads.")
+    if not fresh.shapes:
+        return fresh
+    saved = saved_heads(architecture.folder) if pretrained else None
+    if saved and saved.shapes == fresh.shapes:
+        return saved
+    if not new:
+        raise UserError(
+            f"{architecture.name} lacks the {HEADS_FILE} that it was exported with. Export it again."
+        )
+    if saved:
+        log.warning("The saved heads do not fit this method and data.max_length, so they start afresh.")
+    return fresh

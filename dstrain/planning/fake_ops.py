@@ -1,0 +1,112 @@
+"""Operations that take the memory of the real ones, and do none of their arithmetic."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dstrain.models.attention import t5
+from dstrain.models.attention.packing import Packing
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    return left.new_zeros(*left.shape[:-1], right.shape[-1])  # zeros, since untouched pages are not resident
+
+
+@contextmanager
+def fake_matmuls() -> Iterator[None]:
+    """On the CPU, a matmul gives zeros."""
+    kernels: dict[str, Callable[..., Tensor]] = {
+        "mm": _product,
+        "bmm": _product,
+        "addmm": lambda bias, left, right, **scales: _product(left, right),
+        "addmm_": lambda total, left, right, **scales: total,
+    }
+    detours: dict[str, Any] = dict.fromkeys(["prefers_onednn", "lacks_bf16"], lambda: False)
+    with _kernels("CPU", kernels), mock.patch.multiple("dstrain.kernels.matmul", **detours):
+        yield
+
+
+@contextmanager
+def fake_meta_values() -> Iterator[None]:
+    """A tensor on the meta device answers 0 where it is asked for its value."""
+    with _kernels("Meta", {"_local_scalar_dense": lambda tensor: tensor.new_zeros((), device="cpu").item()}):
+        yield
+
+
+@contextmanager
+def _kernels(device: str, kernels: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    # Under a dispatch mode, autograd would stop adding gradients in place, and so need more memory.
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):
+            for name, kernel in kernels.items():
+                library.impl(name, kernel, device, allow_override=True)
+        yield
+
+
+@contextmanager
+def fake_fused_ops(device: str, dtype: torch.dtype = torch.bfloat16) -> Iterator[list[int]]:
+    """Attention and dropout keep what they would on a `cpu` or on `cuda`. Yields each attention's scores."""
+    unfused, scores = F.scaled_dot_product_attention, []
+
+    def attend(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        *rest: Any,
+        **options: Any,
+    ) -> Tensor:
+        if torch.is_grad_enabled():
+            scores.append(math.prod(query.shape[:-1]) * key.shape[-2])
+        if device == "cpu" and (dropout_p or (attn_mask is not None and attn_mask.requires_grad)):
+            return unfused(query, key, value, attn_mask, dropout_p, *rest, **options)
+        additive = attn_mask if attn_mask is None else attn_mask.to(query.dtype)
+        return _FusedAttention.apply(query, key, value, additive)
+
+    def in_rows(packing: Packing) -> bool:
+        return device != "cpu" or packing.longest < t5.LONG_EXAMPLE
+
+    def drop(states: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+        return _FusedDropout.apply(states) if training and p else states
+
+    with (
+        mock.patch.object(F, "scaled_dot_product_attention", attend),
+        mock.patch.object(F, "dropout", F.dropout if device == "cpu" and dtype != torch.float32 else drop),
+        mock.patch("dstrain.models.dropout._DEVICE", None),
+        mock.patch("dstrain.models.attention.packed.LONG_EXAMPLE", math.inf),
+        mock.patch.object(t5, "_prefers_rows", in_rows),
+    ):
+        yield scores
+
+
+class _FusedAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        rows, heads, tokens, _ = query.shape
+        output = query.new_zeros(rows, tokens, heads, value.shape[-1]).transpose(1, 2)
+        ctx.save_for_backward(query, key, value, mask, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
+        return tuple(torch.zeros_like(tensor) if wanted else None for tensor, wanted in inputs)
+
+
+class _FusedDropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor) -> Tensor:
+        ctx.save_for_backward(torch.ones_like(states, dtype=torch.bool))
+        return states.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad.clone()

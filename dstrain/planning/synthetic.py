@@ -1,0 +1,151 @@
+"""Made-up data, tokenizer and weights, which cost a job the same memory and time as its own."""
+
+import json
+import logging
+import math
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+from torch import Tensor, nn
+
+from dstrain import recipes
+from dstrain.config.data import DataConfig
+from dstrain.config.schema import Config, ModelConfig
+from dstrain.errors import UserError
+from dstrain.models.hf.architecture import load_architecture
+from dstrain.models.hf.hub import whole_model
+from dstrain.models.meta_model import MetaModel
+from dstrain.runs.base_model import base_meta_model
+from dstrain.storage.tensors import Shape
+from dstrain.training.spec import RunSpec, build_run_spec
+
+_SPECIAL = {"bos": "<s>", "cls": "<s>", "pad": "<pad>", "eos": "</s>", "sep": "</s>", "unk": "<unk>"}
+_OTHER_SPECIAL = ["<mask>", "<|im_start|>", "<|im_end|>"]
+_MOST_WORDS = 2000
+_TASKS = 4
+"""For a method that sets tasks aside. Each has the rows of a whole step."""
+_NOISE_PERIOD = 1_000_003  # a prime, so that no two rows of a matrix are the same
+
+
+@dataclass(frozen=True)
+class SyntheticLengths:
+    """The tokens of every made-up example. By default it is as long as the config allows."""
+
+    prompt: int | None = None
+    response: int | None = None
+
+    def response_within(self, data: DataConfig, max_length: int) -> int:
+        if self.response and self.response > max_length - 8:
+            raise UserError(
+                f"A response of {self.response} tokens leaves a prompt no room in the {max_length} of "
+                "data.max_length. Lower --response-tokens."
+            )
+        return self.response or min(data.max_response_length or max_length // 4, max_length // 2)
+
+
+@contextmanager
+def synthetic_spec(config: Config, lengths: SyntheticLengths, whole_steps: bool) -> Iterator[RunSpec]:
+    """The config on made-up rows, and the whole vocabulary. Only with `whole_steps` do they fill a step."""
+    with tempfile.TemporaryDirectory(prefix="dstrain-") as name:
+        folder = Path(name)
+        (folder / "config.json").write_text(_model_sizes(config.model), encoding="utf-8")
+        architecture = load_architecture(name)
+        _ = architecture.family  # refuses what is not a language model
+        words = _write_tokenizer(folder, architecture.config.vocab_size)
+        try:
+            max_length = architecture.checked_max_length(config.data.max_length)
+            response = lengths.response_within(config.data, max_length)
+            prompt = min(lengths.prompt or max_length, max_length - response)
+            step = config.train.examples_per_step or (config.train.batch_tokens or 0) // (prompt + response)
+            _write_rows(folder / "rows.jsonl", words, _TASKS * max(2, step * whole_steps), prompt, response)
+            data = {"train": folder / "rows.jsonl", "max_length": max_length, "cache_dir": name, "workers": 1}
+            changes = {
+                "model": config.model.model_copy(update={"name": name, "trim_vocab": False}),
+                "data": DataConfig.parse(data),
+                # It may name categories of the real data.
+                "method": config.method.parse(config.method.model_dump(exclude={"meta_test"})),
+            }
+            with _silenced("dstrain.data"):
+                spec = build_run_spec(config.model_copy(update=changes))
+            yield spec
+        except UserError as error:
+            raise UserError(str(error).replace(name, config.model.name)) from None
+
+
+def synthetic_meta_model(spec: RunSpec) -> MetaModel:
+    """The course's network, with weights that need neither files nor time."""
+    config = spec.config
+    network = base_meta_model(config, spec.method, files=None).network
+    if config.model.init == "pretrained" and _has_own_head(network.architecture.config):
+        head = network.model.get_output_embeddings()
+        head.weight = nn.Parameter(torch.empty_like(head.weight), head.weight.requires_grad)
+    shapes = {name: tuple(weight.shape) for name, weight in network.weights().items()}
+    return MetaModel(network, SyntheticWeights(shapes))
+
+
+class SyntheticWeights:
+    """A `TensorSource` of ones for norms, zeros for biases, and one stretch of noise over and over."""
+
+    def __init__(self, shapes: Mapping[str, Shape]) -> None:
+        self.shapes = shapes
+        self._noise = 0.02 * torch.randn(_NOISE_PERIOD, generator=torch.Generator().manual_seed(0))
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        if len(self.shapes[name]) <= 1:
+            return torch.full((stop - start,), float(not name.endswith("bias")))
+        noise = self._noise.roll(-start).bfloat16()
+        return noise.repeat(math.ceil((stop - start) / _NOISE_PERIOD))[: stop - start]
+
+
+def _model_sizes(model: ModelConfig) -> str:
+    """The text of a config.json. That of a recipe's model is shipped, and needs no download."""
+    if not Path(model.name).exists() and (shipped := recipes.architecture(model.name)):
+        return json.dumps(shipped)
+    folder = load_architecture(*whole_model(model.name, model.revision)).folder
+    return (folder / "config.json").read_text(encoding="utf-8")
+
+
+def _has_own_head(config: transformers.PreTrainedConfig) -> bool:
+    """transformers ties every T5's head, but the files of mT5 and of T5 v1.1 and later hold their own."""
+    return config.model_type == "mt5" or not getattr(config, "scale_decoder_outputs", True)
+
+
+def _write_tokenizer(folder: Path, vocabulary: int) -> list[str]:
+    """Returns its words, each of which is one token."""
+    special = [*dict.fromkeys(_SPECIAL.values()), *_OTHER_SPECIAL]
+    words = [f"w{number}" for number in range(min(vocabulary - len(special), _MOST_WORDS))]
+    ids = {token: number for number, token in enumerate([*special, *words])}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, _SPECIAL["unk"]))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(special)
+    names = {f"{role}_token": token for role, token in _SPECIAL.items()}
+    stock = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, mask_token="<mask>", **names)
+    stock.save_pretrained(folder)
+    return words
+
+
+def _write_rows(path: Path, words: list[str], count: int, prompt: int, response: int) -> None:
+    draw = np.random.default_rng(0)
+    with path.open("w", encoding="utf-8") as file:
+        for number in range(count):
+            texts = [" ".join(draw.choice(words, length)) for length in (prompt, response)]
+            row = {"prompt": texts[0], "response": texts[1], "task": str(number % _TASKS)}
+            print(json.dumps(row), file=file)
+
+
+@contextmanager
+def _silenced(name: str) -> Iterator[None]:
+    logger = logging.getLogger(name)
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,82 @@
+"""Fail now on what would fail after days in the queue. This also fills the token and model caches."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+from dstrain.checkpoint.manifest import Damage, read_manifest
+from dstrain.config.schema import Config
+from dstrain.engine.ds_config import read_ds_config
+from dstrain.errors import UserError
+from dstrain.experts.embedder import Embedder
+from dstrain.experts.specs import ExpertSpecs
+from dstrain.planning.duration import Rates
+from dstrain.planning.job import Cluster, PlannedJob
+from dstrain.planning.result import plan_of
+from dstrain.planning.text import verdict
+from dstrain.planning.workload import sampled_workload
+from dstrain.runs.base_model import base_files, base_meta_model
+from dstrain.runs.folder import RunFolder
+from dstrain.runs.record import RunRecord, refuse_changes
+from dstrain.scheduler.site import Site
+from dstrain.training.spec import RunSpec, build_run_spec
+
+log = logging.getLogger(__name__)
+
+
+def check_run(config: Config, site: Site, accept_changes: bool, fetch: bool) -> int:
+    """Returns the host memory that a node needs. Without `fetch`, no weights are downloaded."""
+    _check_ds_config(config, site)
+    spec = build_run_spec(config)
+    log.info(f"Data: {spec.train.summary}")
+    host_bytes = _check_memory(spec, site)
+    if fetch:
+        files = base_files(config.model)
+        base_meta_model(config, spec.method, files)
+        if not accept_changes:
+            _check_continuation(spec, files.fingerprint if files else None)
+    return host_bytes
+
+
+def check_library(config: Config, site: Site, accept_changes: bool, fetch: bool) -> tuple[list[str], int]:
+    """Returns the experts that the library lacks, and the host memory that a node needs."""
+    _check_ds_config(config, site)
+    specs = ExpertSpecs(config)
+    whole, library = specs.whole, specs.library
+    names = [name for name in specs.names if not library.has(name)]
+    log.info(f"Data: {whole.train.summary}. {len(names)} of {len(specs.names)} experts to train.")
+    host_bytes = _check_memory(whole, site)
+    if fetch and names:
+        base_meta_model(config, whole.method, base_files(config.model))
+        base = specs.base()
+        Embedder.of(library, specs.settings.embedder).join(library, base, config.model.name)
+        for name in () if accept_changes else names:
+            _check_continuation(specs.spec(name), base.fingerprint)
+    return names, host_bytes
+
+
+def _check_ds_config(config: Config, site: Site) -> None:
+    read_ds_config(config.deepspeed, config.train, Cluster.of(site).precision(config.train.precision))
+
+
+def _check_memory(spec: RunSpec, site: Site) -> int:
+    """Where the GPUs' memory is only assumed, a job that seems too large still goes."""
+    cluster = Cluster.of(site)
+    job = PlannedJob.of(sampled_workload(spec, cluster.ranks), cluster)
+    plan = plan_of(job, spec.config.model.name, Rates.assumed(cluster))
+    if plan.fits:
+        log.info(verdict(plan))
+    elif site.gpu_memory:
+        raise UserError(f"{verdict(plan)}\nTo queue it as it is, pass --no-check.")
+    else:
+        log.warning(f"{verdict(plan)}\nThat memory is assumed. State yours with --gpu-memory.")
+    return plan.host_bytes_per_node
+
+
+def _check_continuation(spec: RunSpec, base: str | None) -> None:
+    folder = RunFolder(Path(spec.config.output))
+    for step in folder.checkpoint_steps()[-1:]:
+        with suppress(Damage):  # the job deals with that
+            saved = RunRecord.model_validate(read_manifest(folder.checkpoint(step)).run)
+            if changes := spec.record(saved.precision, base, saved.needs_base).changes_since(saved):
+                raise refuse_changes(changes, spec.config.output)

@@ -1,0 +1,130 @@
+"""From a checkpoint to a model folder, in one process and a tensor at a time."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dstrain.checkpoint.shards import Checkpoint
+from dstrain.config.adapter import AdapterConfig
+from dstrain.config.schema import Config, ModelConfig
+from dstrain.errors import UserError, explaining_os_error
+from dstrain.methods.registry import create_method
+from dstrain.models.adapters.files import write_adapter
+from dstrain.models.adapters.lora import FoldedWeights, Lora, without_lora
+from dstrain.models.hf.architecture import load_architecture
+from dstrain.models.hf.export_format import SHARD_BYTES, write_export
+from dstrain.models.hf.export_info import ExportInfo, read_export_info
+from dstrain.models.hf.hub import whole_model
+from dstrain.models.hf.learned import write_learned
+from dstrain.models.hf.model_card import short_name
+from dstrain.models.hf.weight_files import WeightFiles
+from dstrain.models.meta_model import MetaModel
+from dstrain.models.vocabulary import RestoredWeights
+from dstrain.runs.base_model import base_files, base_meta_model
+from dstrain.runs.folder import RunFolder
+from dstrain.runs.record import KEPT_IDS, RunRecord, method_state
+from dstrain.runs.recovery import whole_checkpoint
+from dstrain.storage import atomic
+from dstrain.storage.tensors import DTYPES, Overlay, TensorSource
+
+log = logging.getLogger(__name__)
+
+
+def export_checkpoint(
+    folder: RunFolder,
+    checkpoint: Checkpoint,
+    target: Path,
+    *,
+    dtype: str | None = None,
+    shard_bytes: int = SHARD_BYTES,
+    base: ModelConfig | None = None,
+    merge: bool = False,
+) -> None:
+    """`dtype` is by default the run's precision, and `base` the model that the run's config names.
+
+    An adapter is written alone unless `merge` is set, or its base began at random and so is nowhere else.
+    """
+    record, extras = RunRecord.model_validate(checkpoint.manifest.run), checkpoint.extras()
+    config, kept = Config.parse(record.config), extras[KEPT_IDS].numpy()
+    base, adapter = base or config.model, config.model.adapter
+    architecture = load_architecture(str(folder.architecture))
+    info = _export_info(record, config, checkpoint.manifest.step, kept)
+    weights: TensorSource = checkpoint.source()
+    if record.needs_base:
+        method = create_method(config.method, architecture, record.max_length)
+        meta_model = base_meta_model(config, method, _same_base(base, record))
+        weights, model = _completed(weights, meta_model, kept), meta_model.network.model
+
+    with atomic.writing(target) as partial:
+        if adapter and record.base and not merge:
+            name, stored = whole_model(base.name, base.revision), DTYPES[dtype or "fp32"]
+            write_adapter(partial, architecture, model, weights, adapter, name, info, stored)
+        else:
+            whole = _folded(weights, adapter, model) if adapter else weights
+            write_export(partial, architecture, whole, info, DTYPES[dtype or record.precision], shard_bytes)
+        write_learned(partial, method_state(extras))
+
+
+def _export_info(record: RunRecord, config: Config, step: int, kept: np.ndarray) -> ExportInfo:
+    sources = [short_name(source.path) for source in config.data.train]
+    expert = {"expert": config.experts.only[0]} if config.experts else {}
+    training = {
+        "data": {"train": sources, **expert, "size": record.data_summary},
+        "model": config.model.model_dump(mode="json", exclude={"name"}, exclude_defaults=True),
+        "train": config.train.model_dump(mode="json", exclude_none=True) | {"precision": record.precision},
+    }
+    return ExportInfo(
+        method=record.config["method"],
+        max_length=record.max_length,
+        step=step,
+        base_model=record.config["model"]["name"],
+        base_fingerprint=record.base,
+        kept_ids=kept.tolist() or None,
+        training=training,
+    )
+
+
+def _same_base(model: ModelConfig, record: RunRecord) -> WeightFiles | None:
+    advice = "This run needs it for the weights that it did not train. If it has moved, give it with --base."
+    try:
+        files = base_files(model)
+    except UserError as error:
+        raise UserError(f"{error} {advice}") from None
+    if files and files.fingerprint != record.base:
+        raise UserError(f"{model.name} does not have the weights of this run's base model. {advice}")
+    return files
+
+
+def _completed(trained: TensorSource, base: MetaModel, kept: np.ndarray) -> TensorSource:
+    """The trained weights, and from the base model those that were frozen or trimmed away."""
+    if len(kept):
+        trained = RestoredWeights(trained, base.weights, base.network.vocabulary_weights(), kept)
+    return Overlay(trained, base.weights)
+
+
+def _folded(weights: TensorSource, adapter: AdapterConfig, model: Any) -> TensorSource:
+    if adapter.kind == "bottleneck":
+        raise UserError("Bottlenecks are not linear, so they cannot be folded in. Leave --merge out.")
+    return FoldedWeights(without_lora(weights), Lora.among(weights, adapter), model)
+
+
+@contextmanager
+def as_folder(model: str | Path) -> Iterator[str]:
+    """The model's name, or for a run an export of its latest weights, which may last only for the block."""
+    folder = RunFolder(Path(model).expanduser())
+    if not folder.is_run():
+        yield str(model)
+    elif (info := read_export_info(folder.model)) and info.step >= max(folder.checkpoint_steps(), default=0):
+        yield str(folder.model)
+    else:
+        with tempfile.TemporaryDirectory(prefix="dstrain-") as scratch:
+            checkpoint, target = whole_checkpoint(folder), Path(scratch, "model").resolve()
+            log.info(f"Exporting step {checkpoint.manifest.step}.")
+            with explaining_os_error(f"Cannot export to {target}"):
+                export_checkpoint(folder, checkpoint, target)
+            yield str(target)

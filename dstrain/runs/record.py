@@ -1,0 +1,114 @@
+"""What a checkpoint records about its run, and whether another config would be the same run."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+from torch import Tensor
+
+from dstrain.errors import UserError
+
+_FREE_TO_CHANGE = (
+    "output",
+    "deepspeed",
+    "checkpoint",
+    "validation",
+    "logging",
+    "method.decoding",
+    "train.compile",
+    "train.gradient_checkpointing",
+    "train.max_skipped_steps",
+    "train.micro_batch_tokens",
+    "train.reduce_in_fp32",
+    "train.stop_after",
+    "train.timeout_minutes",
+)
+_JUDGED_BY_EFFECT = (
+    "data",
+    "experts",
+    "model.name",
+    "model.revision",
+    "train.steps",
+    "train.epochs",
+    "train.batch_size",
+)
+"""A moved file is the same file, and so many epochs are so many steps."""
+
+KEPT_IDS = "kept_ids"
+METHOD_STATE = "method/"
+"""Names among a checkpoint's extras."""
+
+
+class RunRecord(BaseModel):
+    config: dict[str, Any]
+    """With the method's defaults written out."""
+    steps: int
+    batch_size: int | None
+    max_length: int
+    precision: str
+    data: str
+    """The fingerprint of the training tokens."""
+    data_summary: str
+    valid_data: str | None
+    base: str | None
+    """The fingerprint of the base model's weights, unless it started at random."""
+    needs_base: bool
+    """Whether some weights, frozen or trimmed away, are only in the base model."""
+    valid_loss: float | None = None
+    best_valid_loss: float | None = None
+
+    def changes_since(self, saved: "RunRecord") -> list[str]:
+        """A line for each difference that would alter the run."""
+        before, after = (dict(record._binding_settings()) for record in (saved, self))
+        # A key that only one side has was added by a release whose default keeps the old behaviour.
+        changes = [
+            f"{key}: {before[key]} -> {after[key]}"
+            for key in after
+            if before.get(key, after[key]) != after[key]
+        ]
+        if self.steps < saved.steps:
+            changes.append(f"train.steps: {saved.steps} -> {self.steps}")
+        if self.data != saved.data:
+            changes.append(
+                f"the training data: {saved.data_summary} -> {self.data_summary}, with other tokens"
+            )
+            old, new = (dict(_flatten(record.config["data"], "data.")) for record in (saved, self))
+            changes += [
+                f"{key}: {old.get(key)} -> {value}" for key, value in new.items() if old.get(key) != value
+            ]
+        if self.base != saved.base:
+            changes.append(
+                f"the base model's weights: {saved.config['model']['name']} no longer has the same ones"
+            )
+        return changes
+
+    def validates_like(self, saved: "RunRecord") -> bool:
+        """Whether the two records' validation losses can be compared."""
+        return self.valid_data == saved.valid_data
+
+    def _binding_settings(self) -> Iterator[tuple[str, Any]]:
+        yield "train.batch_size", self.batch_size
+        yield "data.max_length", self.max_length
+        for key, value in _flatten(self.config):
+            if not any(f"{key}.".startswith(f"{free}.") for free in (*_FREE_TO_CHANGE, *_JUDGED_BY_EFFECT)):
+                yield key, value
+
+
+def method_state(extras: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(METHOD_STATE): extras[name] for name in extras if name.startswith(METHOD_STATE)}
+
+
+def refuse_changes(changes: list[str], output: str) -> UserError:
+    listed = "".join(f"\n  {change}" for change in changes)
+    return UserError(
+        f"{output} holds a run that differs from this one:{listed}\n"
+        "Choose another output for a new run, or pass --accept-changes to continue with the changes."
+    )
+
+
+def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

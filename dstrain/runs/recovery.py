@@ -1,0 +1,68 @@
+"""Find a run's last whole checkpoint."""
+
+import itertools
+import logging
+from pathlib import Path
+
+from dstrain.checkpoint.manifest import find_damage
+from dstrain.checkpoint.shards import Checkpoint
+from dstrain.distributed.ranks import Ranks
+from dstrain.errors import DstrainError, UserError
+from dstrain.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def recover(folder: RunFolder, ranks: Ranks) -> Checkpoint | None:
+    """The checkpoint to continue from, or None for a new run. Damaged ones are moved out of the way."""
+    for step in reversed(ranks.from_main(folder.checkpoint_steps)):
+        path = folder.checkpoint(step)
+        damage = next(filter(None, ranks.gather(find_damage(path, ranks.rank, ranks.size))), None)
+        if damage is None:
+            return Checkpoint.open(path)
+        if ranks.is_main:
+            log.warning(
+                f"The checkpoint {path.name} is damaged: {damage}. It is now in {_set_aside(folder, path)}."
+            )
+    ranks.from_main(lambda: _refuse_to_start_over(folder))
+    return None
+
+
+def whole_checkpoint(folder: RunFolder, step: int | None = None) -> Checkpoint:
+    """The checkpoint of `step`, or the last whole one. It changes nothing, so a job may be running."""
+    steps = folder.checkpoint_steps()
+    if not steps:
+        raise UserError(f"{folder.path} has no checkpoint yet.")
+    if step is not None and step not in steps:
+        raise UserError(
+            f"{folder.path} has no checkpoint of step {step}. It has: {', '.join(map(str, steps))}."
+        )
+    for candidate in reversed(steps) if step is None else [step]:
+        path = folder.checkpoint(candidate)
+        if (damage := find_damage(path)) is None:
+            return Checkpoint.open(path)
+        if step is not None:
+            raise DstrainError(f"The checkpoint {path} is damaged: {damage}.")
+        log.warning(f"The checkpoint {path.name} is damaged: {damage}.")
+    raise DstrainError(f"No checkpoint in {folder.path} is whole.")
+
+
+def _set_aside(folder: RunFolder, checkpoint: Path) -> Path:
+    folder.damaged.mkdir(exist_ok=True)
+    names = itertools.chain([checkpoint.name], (f"{checkpoint.name}.{copy}" for copy in itertools.count(2)))
+    return checkpoint.rename(
+        next(folder.damaged / name for name in names if not (folder.damaged / name).exists())
+    )
+
+
+def _refuse_to_start_over(folder: RunFolder) -> None:
+    if any(folder.damaged.glob("step-*")):
+        raise DstrainError(
+            f"No checkpoint in {folder.path} is whole, and dstrain will not start the run over by itself. "
+            f"Restore one from a backup into {folder.checkpoints}, or remove {folder.damaged} to start again."
+        )
+    if folder.model.exists():
+        raise UserError(
+            f"{folder.path} has a finished model, but no checkpoint to continue from. "
+            "To train anew, choose another output."
+        )

@@ -1,0 +1,78 @@
+"""Before the time limit, Slurm sends a warning. The run saves, and the job queues itself again."""
+
+import logging
+import math
+import os
+from typing import TYPE_CHECKING
+
+from dstrain.distributed import slurm
+from dstrain.distributed.signals import STOP_SIGNALS
+from dstrain.errors import DstrainError
+
+if TYPE_CHECKING:
+    from dstrain.distributed.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+MAX_REQUEUES = 20
+MAX_REQUEUES_VARIABLE = "DSTRAIN_MAX_REQUEUES"
+LEAD_VARIABLE = "DSTRAIN_SIGNAL_LEAD"
+
+
+def requeue(ranks: "Ranks") -> None:
+    """Call on every rank, once the run is saved. Outside Slurm it does nothing."""
+    job = job_id()
+    if job is None:
+        return
+    ranks.signals.defer_from_now()  # Slurm ends a requeued job with SIGTERM
+    stops = ranks.post_to_main("stop" if ranks.signals.received.intersection(STOP_SIGNALS) else "")
+    if ranks.is_main and not any(stops):
+        try:
+            requeue_job(job)
+        except DstrainError as error:
+            log.warning(f"Job {job} could not be requeued ({error}). Submit it again to continue the run.")
+
+
+def requeue_job(job: str) -> None:
+    restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    most = _number(MAX_REQUEUES_VARIABLE, MAX_REQUEUES)
+    if restarts >= most:
+        log.warning(f"Job {job} has used its {most:g} requeues. Submit it again to continue the run.")
+    # scontrol would also revive a job that was cancelled a moment ago, whose SIGTERM is still on its way.
+    elif slurm.ask("squeue", "--noheader", "--format=%T", f"--jobs={job}") == "RUNNING":
+        log.info(f"Requeueing job {job} ({restarts + 1} of at most {most:g}).")
+        slurm.ask("scontrol", "requeue", job)
+
+
+class SignalLeadTime:
+    """The time between the warning and the limit, in which a step must end and be saved."""
+
+    def __init__(self) -> None:
+        self._seconds = _number(LEAD_VARIABLE, math.inf)
+
+    def compare_with(self, step_seconds: float, save_seconds: float) -> None:
+        """Warns at most once."""
+        needed = step_seconds + save_seconds
+        if needed > self._seconds:
+            log.warning(
+                f"A step and a save take at least {needed:.1f} s, but the signal comes only "
+                f"{self._seconds:g} s before the time limit, so the job may be killed before it has saved "
+                f"and requeued. Submit it with --signal-lead {math.ceil(2 * needed)} or more."
+            )
+            self._seconds = math.inf
+
+
+def _number(variable: str, default: float) -> float:
+    """A slip in a job script must not cost the run."""
+    try:
+        return float(os.environ.get(variable, default))
+    except ValueError:
+        log.warning(f"{variable} is '{os.environ[variable]}', which is not a number, so it is ignored.")
+        return default
+
+
+def job_id() -> str | None:
+    """The last task of an array has the array's own SLURM_JOB_ID, which would name its siblings too."""
+    if "SLURM_ARRAY_TASK_ID" in os.environ:
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ.get("SLURM_JOB_ID")

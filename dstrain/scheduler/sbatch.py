@@ -1,0 +1,173 @@
+"""Fill the job script's template, and hand the script to sbatch."""
+
+import math
+import os
+import re
+import shlex
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from dstrain.config.shipped import shipped_folder
+from dstrain.distributed import slurm
+from dstrain.errors import DstrainError, UserError
+from dstrain.scheduler.preemption import LEAD_VARIABLE, MAX_REQUEUES_VARIABLE
+from dstrain.scheduler.site import Site
+from dstrain.storage import atomic
+
+_CLIENT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+_STRAGGLER_SECONDS = 120
+_MEMORY_MARGIN = 1.25
+
+
+@dataclass(frozen=True)
+class BatchJob:
+    site: Site
+    name: str
+    folder: Path
+    """Where the job's log, script and config go."""
+    arguments: tuple[str, ...]
+    """The words after `dstrain`."""
+    config: str | None = None
+    """For training: the config's text, which becomes the last argument. Such a job requeues itself."""
+    array: int | None = None
+    """The tasks of a job array. Each gets its number as --index."""
+    max_parallel: int | None = None
+    planned_host_bytes: int | None = None
+    """Of a node. A cluster's default is often less, so this is asked for unless the user asks."""
+
+    def __post_init__(self) -> None:
+        for path in map(str, (self.folder, Path.cwd())):
+            if not path.isprintable():
+                raise UserError(f"A job script cannot name the folder {path!r}. Use one with a plainer name.")
+        if "\\" in str(self.folder):
+            raise UserError(f"Slurm cannot log to {self.folder}, which has a backslash. Pass --log-dir.")
+
+    @property
+    def planned_mem(self) -> str | None:
+        if not self.planned_host_bytes or self.site.has_memory_request:
+            return None
+        return f"{math.ceil(_MEMORY_MARGIN * self.planned_host_bytes / 2**30)}G"
+
+    def log(self, job: str) -> Path:
+        return self.folder / (f"{job}_*.log" if self.array else f"{job}.log")
+
+    def options(self) -> list[str]:
+        site = self.site
+        gpus = f"{site.gpu_type}:{site.gpus}" if site.gpu_type else site.gpus
+        throttle = f"%{self.max_parallel}" if self.max_parallel else ""
+        values = {
+            "job-name": site.job_name or re.sub(r"[^\w.-]+", "_", self.name),
+            "array": f"0-{self.array - 1}{throttle}" if self.array else None,
+            "nodes": site.nodes,
+            "ntasks-per-node": site.tasks,
+            # Not for each task: NCCL's fastest paths need a rank to see its neighbours' GPUs.
+            "gpus-per-node": gpus if site.gpus and not site.has_own_gpu_request else None,
+            "cpus-per-task": site.cpus,
+            "mem": site.mem or self.planned_mem,
+            **{name: getattr(site, name) for name in ("time", "partition", "account", "qos", "constraint")},
+            "chdir": Path.cwd(),
+            "output": f"{str(self.folder).replace('%', '%%')}/{'%A_%a' if self.array else '%j'}.log",
+            "open-mode": "append",
+            "signal": f"{site.signal}@{site.lead}" if self.config else None,
+        }
+        ours = [f"--{name}={value}" for name, value in values.items() if value is not None]
+        return [*ours, "--requeue", *site.sbatch]
+
+    def script(self) -> str:
+        parts = {
+            "directives": [f"#SBATCH {_directive(option)}" for option in self.options()],
+            "setup": list(self.site.setup),
+            "frozen_config": self._frozen_config(),
+            "environment": self._environment(),
+            "command": [self._command()],
+        }
+        template = (shipped_folder("slurm") / "train.sbatch").read_text(encoding="utf-8")
+
+        def fill(field: re.Match[str]) -> str:
+            text = "\n".join(parts[field[1]])
+            return text and text + field[2]
+
+        return re.sub(r"\{\{(\w+)\}\}(\n?)", fill, template)  # in one pass, so users' braces stay
+
+    def _frozen_config(self) -> list[str]:
+        if self.config is None:
+            return []
+        return [
+            "# Slurm keeps this script, so every start of the job gets the config as it was submitted.",
+            f'config={shlex.quote(str(self.folder))}/"$SLURM_JOB_ID.yaml"',
+            "cat >\"$config\" <<'END_OF_CONFIG'",  # no line of a YAML mapping is a bare word
+            self.config.rstrip("\n"),
+            "END_OF_CONFIG",
+        ]
+
+    def _environment(self) -> list[str]:
+        lines = [] if self.site.gpus or self.site.has_own_gpu_request else ["export CUDA_VISIBLE_DEVICES="]
+        if self.config:
+            lines.append(f"export {LEAD_VARIABLE}={self.site.lead}")
+            lines.append(f"export {MAX_REQUEUES_VARIABLE}={self.site.max_requeues}")
+        return lines
+
+    def _command(self) -> str:
+        # Some versions of srun do not take --cpus-per-task from the job.
+        srun = ["srun", f"--cpus-per-task={self.site.cpus}", "--kill-on-bad-exit=1", "--export=ALL"]
+        srun += [f"--wait={_STRAGGLER_SECONDS}"] if self.config else []
+        program = self.site.program or shlex.join([sys.executable, "-m", "dstrain"])
+        config = ' --index "$SLURM_ARRAY_TASK_ID"' if self.array else ""
+        config += ' "$config"' if self.config else ""
+        return (
+            f"{shlex.join([*srun, *self.site.srun])} \\\n    {program} {shlex.join(self.arguments)}{config}"
+        )
+
+
+def _directive(option: str) -> str:
+    """Quote for an #SBATCH line. Unlike a shell, sbatch honours a backslash inside any quotes."""
+    name, equals, value = option.partition("=") if option.startswith("--") else (option[:2], "", option[2:])
+    if not re.fullmatch(r"[\w@%+=:,./-]*", value):
+        value = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+    # Anywhere in a line, either of these words would split the job in two.
+    return name + equals + re.sub(r"(?i)(het|pack)(job)", r"\1\\\2", value)
+
+
+def require_sbatch() -> None:
+    if not shutil.which("sbatch"):
+        raise UserError(
+            "There is no sbatch on this machine. Submit from a cluster's login node, "
+            "see the script with --dry-run, or run here with `dstrain train`."
+        )
+
+
+def queue(job: BatchJob) -> str:
+    """Returns the job's id."""
+    script = atomic.partial_path(job.folder / "job.sbatch")
+    try:
+        job.folder.mkdir(parents=True, exist_ok=True)  # without it, Slurm fails the job and leaves no log
+        script.write_text(job.script(), encoding="utf-8", errors="surrogateescape")
+    except OSError as error:
+        raise UserError(f"Cannot write to {job.folder}: {error.strerror}. Choose another place.") from None
+    try:
+        # As arguments too, since variables such as SBATCH_PARTITION outrank the script's own lines.
+        command = ["sbatch", "--parsable", *job.options(), str(script)]
+        answer = slurm.ask(*command, environment=_submitting_environment())
+    except DstrainError as error:
+        script.unlink()
+        raise UserError(f"Slurm did not take the job: {error}") from None
+    # A site's wrapper may print a notice first, and a federation adds `;cluster`.
+    job_id = answer.rpartition("\n")[2].partition(";")[0]
+    if not job_id.isdigit():
+        script.unlink()
+        raise DstrainError(f"sbatch answered '{answer}', which is not a job id. See squeue for the job.")
+    script.rename(job.folder / f"{job_id}.sbatch")
+    return job_id
+
+
+def _submitting_environment() -> dict[str, str]:
+    """Inside another job, that job's variables would pass to the new one and mislead its srun."""
+    if "SLURM_JOB_ID" not in os.environ:
+        return dict(os.environ)
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in _CLIENT_VARIABLES or not name.startswith(("SLURM_", "PMI_", "PMIX_"))
+    }

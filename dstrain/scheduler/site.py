@@ -1,0 +1,174 @@
+"""What a Slurm job asks for: a site file's settings, and the flags that go over them."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+
+from dstrain.config.base import Settings
+from dstrain.config.loading import read_yaml
+from dstrain.errors import UserError
+from dstrain.scheduler.preemption import MAX_REQUEUES
+
+_USUAL_LEAD_SECONDS = 300
+_LISTS = ("sbatch", "srun", "setup")
+
+
+def seconds_of(time: str) -> int:
+    """Read a time limit in any of sbatch's forms."""
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)
+    if not match:
+        raise ValueError(f"'{time}' is not a time limit. Write 90 (minutes), 12:00:00 or 2-00:00:00.")
+    days, parts = match[1], [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    return 86_400 * int(days or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
+def _time_limit(time: str) -> str:
+    seconds_of(time)
+    return time
+
+
+def _one_line(text: str) -> str:
+    if not (text.strip() and text.isprintable()):
+        raise ValueError(f"{text!r} must be one line of text.")
+    return text
+
+
+def _one_option(text: str) -> str:
+    """As one word, whether it was written `--exclude=n1`, `--exclude n1` or `-x n1`."""
+    match = re.fullmatch(r"(--[a-z][\w-]*)(?:(?:=| +)(.*))?|(-[A-Za-z]) *(.*)", _one_line(text).strip())
+    if not match:
+        raise ValueError(f"'{text}' is not an option. Write one option an entry, such as --exclude=node7.")
+    long, value, short, short_value = match.groups()
+    if short:
+        return short + short_value
+    return long if value is None else f"{long}={value}"
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _signal_name(name: Any) -> Any:
+    return name.upper().removeprefix("SIG") if isinstance(name, str) else name
+
+
+Line = Annotated[str, AfterValidator(_one_line)]
+Options = Annotated[tuple[Annotated[str, AfterValidator(_one_option)], ...], BeforeValidator(_as_list)]
+
+
+class Site(Settings):
+    """Each key is a flag of `dstrain submit`, whose help describes it."""
+
+    nodes: PositiveInt = 1
+    gpus_per_node: NonNegativeInt | None = None
+    gpu_type: Line | None = None
+    gpu_memory: Annotated[float, Field(gt=0)] | None = None
+    tasks_per_node: PositiveInt | None = None
+    cpus_per_task: PositiveInt | None = None
+    mem: Line | None = None
+    time: Annotated[str, AfterValidator(_time_limit)] | None = None
+    partition: Line | None = None
+    account: Line | None = None
+    qos: Line | None = None
+    constraint: Line | None = None
+    job_name: Line | None = None
+    log_dir: Line | None = None
+    sbatch: Options = ()
+    srun: Options = ()
+    setup: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
+    program: Line | None = None
+    signal: Annotated[Literal["USR1", "USR2"], BeforeValidator(_signal_name)] = "USR2"
+    signal_lead: Annotated[int, Field(gt=0, lt=2**16)] | None = None
+    max_requeues: NonNegativeInt = MAX_REQUEUES
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.gpus and self.tasks != self.gpus:
+            raise ValueError(
+                f"{self.tasks} tasks a node cannot share {self.gpus} GPUs: each GPU takes one rank. "
+                "Leave --tasks-per-node out, or pass --gpus-per-node 0 for a job on CPUs."
+            )
+        if any(option.startswith(("--output", "-o")) for option in self.sbatch):
+            raise ValueError("submit names the log itself. Choose its folder with --log-dir.")
+        if self.signal_lead and 0 < self._seconds <= self.signal_lead:
+            raise ValueError(
+                f"The signal would come {self.signal_lead} s before the end of a job of {self._seconds} s. "
+                "Lower --signal-lead, or raise --time."
+            )
+        return self
+
+    @property
+    def gpus(self) -> int:
+        """On each node."""
+        return 1 if self.gpus_per_node is None else self.gpus_per_node
+
+    @property
+    def has_own_gpu_request(self) -> bool:
+        """Some clusters take only another form of it, such as --gres=gpu:8."""
+        return any(re.match(r"--gres=.*gpu|--gpus|-G", option) for option in self.sbatch)
+
+    @property
+    def has_memory_request(self) -> bool:
+        in_environment = any(os.environ.get(f"SBATCH_MEM_PER_{unit}") for unit in ("NODE", "CPU", "GPU"))
+        in_options = any(re.match(r"--mem(=|-per-)", option) for option in self.sbatch)
+        return bool(self.mem) or in_options or in_environment
+
+    @property
+    def tasks(self) -> int:
+        """On each node."""
+        return self.tasks_per_node or self.gpus or 1
+
+    @property
+    def cpus(self) -> int:
+        """For each task."""
+        return self.cpus_per_task or (4 if self.gpus else 1)
+
+    @property
+    def lead(self) -> int:
+        """Seconds between the warning and the time limit. A short job must not spend itself on them."""
+        return self.signal_lead or min(_USUAL_LEAD_SECONDS, self._seconds // 4) or _USUAL_LEAD_SECONDS
+
+    @property
+    def _seconds(self) -> int:
+        """The time limit, or 0 if there is none or the partition sets it."""
+        return seconds_of(self.time) if self.time else 0
+
+    def for_one_process(self) -> Self:
+        gpus = min(1, self.gpus_per_node or 0)
+        return self.model_copy(update={"nodes": 1, "tasks_per_node": 1, "gpus_per_node": gpus})
+
+
+def load_site(path: str | Path | None, flags: Mapping[str, Any]) -> Site:
+    """A flag replaces the site file's value, or adds to its list."""
+    values = _read(found) if (found := _find(path)) else {}
+    for name, value in flags.items():
+        if name in _LISTS:
+            values[name] = [*_as_list(values.get(name, [])), *_as_list(value or [])]
+        elif value is not None:
+            values[name] = value
+    return Site.parse(values)
+
+
+def _find(path: str | Path | None) -> Path | None:
+    if named := path or os.environ.get("DSTRAIN_SITE"):
+        return Path(named).expanduser()
+    usual = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "dstrain", "site.yaml").expanduser()
+    return usual if usual.exists() else None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    given = read_yaml(path)
+    # As typed: YAML would read the time 12:00:00 as the number 43200, which to Slurm is 30 days.
+    typed = yaml.load(path.read_bytes(), yaml.BaseLoader)
+    values = {key.replace("-", "_"): text for key, text in typed.items() if given.get(key, "") is not None}
+    try:
+        Site.parse({"gpus_per_node": 0, **values})  # its task count may be meant for jobs on CPUs
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    return values

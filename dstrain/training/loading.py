@@ -1,0 +1,86 @@
+"""Load a run's weights into the engine: from the base model, or from where the run left off."""
+
+import torch
+
+from dstrain.checkpoint.shards import Checkpoint
+from dstrain.distributed.ranks import Ranks
+from dstrain.engine.ds_config import DeepSpeedConfig
+from dstrain.engine.hvp import ShardedHvp
+from dstrain.engine.zero import start_engine
+from dstrain.errors import UserError
+from dstrain.methods.base import MethodContext
+from dstrain.models.compiling import compile_layers
+from dstrain.models.dropout import replace_dropout
+from dstrain.models.meta_model import MetaModel
+from dstrain.models.network import Network
+from dstrain.models.reference import add_reference
+from dstrain.models.vocabulary import TrimmedWeights
+from dstrain.runs.record import KEPT_IDS, method_state
+from dstrain.storage.tensors import Overlay
+from dstrain.training.spec import RunSpec
+from dstrain.training.train_module import TrainModule
+
+
+def load_train_module(
+    spec: RunSpec,
+    meta_model: MetaModel,
+    ds_config: DeepSpeedConfig,
+    checkpoint: Checkpoint | None,
+    ranks: Ranks,
+) -> TrainModule:
+    config, network, weights = spec.config, meta_model.network, meta_model.weights
+    extras = checkpoint.extras() if checkpoint else {}
+    if config.model.trim_vocab:
+        saved = extras.get(KEPT_IDS, torch.empty(0))
+        kept = saved.numpy() if len(saved) else spec.used_ids()
+        weights = TrimmedWeights(weights, network.vocabulary_weights(), kept)
+        network.trim_vocabulary(kept)
+    starting_weights = weights
+    if checkpoint:
+        _check_fit(network, checkpoint)
+        weights = Overlay(checkpoint.source(), weights)
+    dtype = torch.bfloat16 if ds_config["bf16"]["enabled"] else torch.float32
+    hvp = ShardedHvp(network, network.weightless_copy(), ranks, dtype) if spec.method.needs_twin else None
+    if config.train.gradient_checkpointing:
+        # Comparing each recomputed tensor with its first form is a tenth of the host's time.
+        network.model.activation_checkpointing_enable({"use_reentrant": False, "determinism_check": "none"})
+    if ranks.device.type == "cpu":
+        network.use_sparse_embedding_gradient()
+        replace_dropout(network)
+
+    parameters = network.weights()
+    if spec.method.needs_reference:
+        frozen, frozen_weights = add_reference(network, starting_weights)
+        parameters, weights = parameters | frozen, Overlay(weights, frozen_weights)
+
+    if config.train.compile:
+        compile_layers(network, ranks.device)
+    engine = start_engine(network, parameters, weights, ds_config, config.train, ranks)
+    train_module = TrainModule(spec.method, network.train(), engine, config.train, ranks)
+    if hvp:
+        spec.method.start(MethodContext(hvp, ranks, config.train.seed, train_module.micro_batches))
+    if checkpoint:
+        engine.load_moments(checkpoint)
+        spec.method.load_state(method_state(extras))
+    return train_module
+
+
+def reload_train_module(
+    train_module: TrainModule, meta_model: MetaModel, checkpoint: Checkpoint | None
+) -> None:
+    """Turn a learner to another run of the same blueprint. Its frozen weights stay where they are."""
+    if checkpoint:
+        _check_fit(train_module.network, checkpoint)
+    train_module.engine.restart(checkpoint.source() if checkpoint else meta_model.weights)
+    if checkpoint:
+        train_module.engine.load_moments(checkpoint)
+
+
+def _check_fit(network: Network, checkpoint: Checkpoint) -> None:
+    trained = {name: weight for name, weight in network.weights().items() if weight.requires_grad}
+    wanted = {name: tuple(getattr(weight, "ds_shape", weight.shape)) for name, weight in trained.items()}
+    if differing := sorted(set(wanted.items()) ^ set(checkpoint.manifest.shapes.items())):
+        raise UserError(
+            f"This config trains other weights than {checkpoint.folder} holds, such as {differing[0][0]}. "
+            "Export the run, and start a new one from the export."
+        )

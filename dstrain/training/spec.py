@@ -1,0 +1,71 @@
+"""All that can be built and checked from a config before any weights load."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dstrain.config.schema import Config
+from dstrain.data.corpus import Corpus
+from dstrain.data.order import ExampleOrder
+from dstrain.data.steps import CorpusSteps, StepSource
+from dstrain.errors import UserError
+from dstrain.evaluation.metrics import check_metrics
+from dstrain.methods.base import Method
+from dstrain.methods.registry import create_method
+from dstrain.models.hf.architecture import load_architecture
+from dstrain.runs.record import RunRecord
+from dstrain.training.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """What a run will train on. It needs only the model's config and tokenizer."""
+
+    config: Config
+    method: Method
+    train: Corpus
+    valid: Corpus | None
+    order: ExampleOrder
+    schedule: Schedule
+
+    @property
+    def step_source(self) -> StepSource:
+        return CorpusSteps(self.train, self.order)
+
+    @property
+    def resolved_config(self) -> Config:
+        """The config with the method's defaults filled in, so that later releases cannot change them."""
+        method = {"name": self.config.method.name, **self.method.settings.model_dump(mode="json")}
+        return self.config.model_copy(update={"method": self.config.method.parse(method)})
+
+    def record(self, precision: str, base: str | None, needs_base: bool) -> RunRecord:
+        """What the run's checkpoints say about it. The arguments are fields of `RunRecord`."""
+        valid_data = f"{self.valid.fingerprint} {self.config.validation.max_examples}" if self.valid else None
+        return RunRecord(
+            config=self.resolved_config.model_dump(mode="json"),
+            steps=self.schedule.steps,
+            batch_size=self.config.train.examples_per_step,
+            max_length=self.method.max_length,
+            precision=precision,
+            data=self.train.fingerprint,
+            data_summary=self.train.summary,
+            valid_data=valid_data,
+            base=base,
+            needs_base=needs_base,
+        )
+
+    def used_ids(self) -> np.ndarray:
+        """The vocabulary that `model.trim_vocab` keeps."""
+        special = sorted(self.method.architecture.tokenizer.special_ids)
+        return np.union1d(self.train.used_ids(), special).astype(np.int64)
+
+
+def build_run_spec(config: Config) -> RunSpec:
+    check_metrics(config.validation.metrics)
+    architecture = load_architecture(config.model.name, config.model.revision)
+    method = create_method(config.method, architecture, config.data.max_length)
+    if config.validation.probes and method.output_loss() is None:
+        raise UserError(f"validation.probes is for sft, not for {config.method.name}. Set it to 0.")
+    train, valid = method.load_data(config.data)
+    order = ExampleOrder(train, config.train.seed, config.train.examples_per_step, config.train.batch_tokens)
+    return RunSpec(config, method, train, valid, order, Schedule.of(config.train, order.steps_per_epoch))

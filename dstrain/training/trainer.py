@@ -1,0 +1,203 @@
+"""One start of a run, on one rank: check, claim the folder, continue or begin, train, export."""
+
+import logging
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from dstrain.checkpoint.shards import Checkpoint
+from dstrain.config.loading import dump_config
+from dstrain.config.schema import Config
+from dstrain.distributed.console import diverted_to, show_messages
+from dstrain.distributed.devices import choose_precision
+from dstrain.distributed.memory import keeping_freed_memory
+from dstrain.distributed.ranks import Ranks
+from dstrain.distributed.signals import TIME_LIMIT_SIGNALS
+from dstrain.distributed.watchdog import Failure
+from dstrain.engine.ds_config import ds_config_for, read_ds_config
+from dstrain.errors import UserError
+from dstrain.models.hf.export_info import read_export_info
+from dstrain.models.meta_model import MetaModel
+from dstrain.runs.base_model import base_files, base_meta_model
+from dstrain.runs.export import export_checkpoint
+from dstrain.runs.folder import RunFolder
+from dstrain.runs.lock import InUse, holding
+from dstrain.runs.loggers import logging_elsewhere
+from dstrain.runs.record import RunRecord, refuse_changes
+from dstrain.runs.recovery import recover
+from dstrain.runs.saver import Saver
+from dstrain.scheduler.preemption import requeue
+from dstrain.storage import atomic
+from dstrain.training.loading import load_train_module
+from dstrain.training.loop import Loop
+from dstrain.training.outcome import Outcome
+from dstrain.training.progress import showing_progress
+from dstrain.training.reporter import MainReporter, Reporter
+from dstrain.training.spec import RunSpec, build_run_spec
+from dstrain.training.train_module import TrainModule
+
+log = logging.getLogger(__name__)
+
+START_UP_MINUTES = 1.0
+"""Loading and exporting may take this much longer than `train.timeout_minutes` allows a step."""
+
+
+def train_on_rank(ranks: Ranks, config: dict[str, Any], accept_changes: bool) -> dict[str, Any]:
+    """What each rank of `dstrain train` runs."""
+    trainer = Trainer(Config.parse(config), ranks)  # tokenising may take hours, so it has no limit
+    with ranks.watchdog.expecting_progress(trainer.config.train.timeout_minutes + START_UP_MINUTES):
+        outcome = trainer.run(accept_changes)
+    if outcome.signal in TIME_LIMIT_SIGNALS:
+        requeue(ranks)
+    return asdict(outcome)
+
+
+class Trainer:
+    def __init__(
+        self, config: Config, ranks: Ranks, spec: RunSpec | None = None, meta_model: MetaModel | None = None
+    ) -> None:
+        """Everything that bad input can break happens here, before a weight is read or a file written."""
+        self.config, self.ranks = config, ranks
+        self.folder = RunFolder(Path(config.output))
+        precision = choose_precision(config.train.precision, ranks.device)
+        read_ds_config(config.deepspeed, config.train, precision)  # refused before the data is tokenised
+        self.spec = spec or build_run_spec(config)
+        width = self.spec.method.architecture.config.hidden_size
+        self.ds_config = ds_config_for(config.deepspeed, config.train, precision, width)
+        files = base_files(config.model)
+        self.meta_model = meta_model or base_meta_model(config, self.spec.method, files)
+        trained = {name for name, weight in self.meta_model.network.weights().items() if weight.requires_grad}
+        needs_base = config.model.trim_vocab or trained != set(self.meta_model.weights.shapes)
+        self.record = self.spec.record(precision, files.fingerprint if files else None, needs_base)
+
+    def run(self, accept_changes: bool) -> Outcome:
+        steps = self.spec.schedule.steps
+        last = min(steps, self.config.train.stop_after or steps)
+        self.ranks.connect(self.config.train.timeout_minutes)
+        with self.claimed_folder():
+            checkpoint = recover(self.folder, self.ranks)
+            step, stopped_by = checkpoint.manifest.step if checkpoint else 0, None
+            if checkpoint:
+                self.compare_with(checkpoint, accept_changes)
+            if step < last:
+                self.ranks.from_main(lambda: self.prepare_folder(step))
+                step, stopped_by = self.train(checkpoint, step, last)
+            elif step >= steps:
+                log.info(f"This run has already finished, at step {step}. Raise train.steps to continue it.")
+            if step < steps:
+                log.info(_farewell(step, steps, stopped_by))
+                return Outcome(self.config.output, step, steps, signal=stopped_by)
+            if self.ranks.is_main:
+                self.export(step)
+            self.ranks.barrier()
+        return Outcome(self.config.output, step, steps, model=str(self.folder.model))
+
+    @contextmanager
+    def claimed_folder(self) -> Iterator[None]:
+        ranks, folder = self.ranks, self.folder
+        witness = folder.locks / f"seen-{ranks.launch_id}"
+        with ExitStack() as stack:
+
+            def claim() -> InUse | None:
+                folder.create()
+                try:
+                    stack.enter_context(holding(folder.locks, ranks.launch_id, give_way))
+                except InUse as refusal:
+                    return refusal  # for all ranks to raise, since a caller may go on to another run
+                witness.touch()
+                stack.callback(witness.unlink, missing_ok=True)
+                return None
+
+            def give_way(message: str) -> None:
+                ranks.watchdog.fail(Failure(message, 1))
+
+            if refusal := ranks.from_main(claim):
+                raise refusal
+            ranks.watchdog.report_folder = folder.logs
+            if not atomic.appears(witness):
+                raise UserError(
+                    f"Rank {ranks.rank} does not see the folder {folder.path} that rank 0 sees. "
+                    "Put `output` on a file system that all nodes share."
+                )
+            yield
+
+    def compare_with(self, checkpoint: Checkpoint, accept_changes: bool) -> None:
+        saved = RunRecord.model_validate(checkpoint.manifest.run)
+        self.record.best_valid_loss = saved.best_valid_loss if self.record.validates_like(saved) else None
+        if changes := self.record.changes_since(saved):
+            if not accept_changes:
+                raise refuse_changes(changes, self.config.output)
+            log.warning("Continuing with changes:" + "".join(f"\n  {change}" for change in changes))
+        if self.record.steps > saved.steps:
+            log.info(
+                f"The run grows from {saved.steps} to {self.record.steps} steps, on the longer schedule."
+            )
+
+    def prepare_folder(self, step: int) -> None:
+        self.folder.rewind(step)
+        atomic.write_text(self.folder.config, dump_config(self.spec.resolved_config))
+        if step == 0 or not self.folder.architecture.exists():
+            with atomic.writing(self.folder.architecture) as partial:
+                self.spec.method.architecture.save(partial)
+
+    def train(self, checkpoint: Checkpoint | None, done: int, last: int) -> tuple[int, signal.Signals | None]:
+        config, ranks, steps = self.config, self.ranks, self.spec.schedule.steps
+        log.info(f"Data: {self.spec.train.summary}")
+        if self.spec.valid:
+            log.info(f"Validation data: {self.spec.valid.summary}")
+        log.info(
+            f"{f'Continuing from step {done} of' if done else 'Training for'} {steps} steps: {ranks.size} x "
+            f"{ranks.device.type}, {self.record.precision}. DeepSpeed's messages go to {self.folder.logs}."
+        )
+        with self.reporting(done) as reporter, self.learning(checkpoint) as train_module:
+            saver = Saver(config.checkpoint, self.folder, self.record, ranks, train_module.state)
+            with (
+                ranks.signals.deferred(),
+                ranks.watchdog.expecting_progress(config.train.timeout_minutes),
+                keeping_freed_memory(ranks.device.type),
+            ):
+                ending = Loop(self.spec, self.spec.step_source, train_module, saver, reporter).run(
+                    done + 1, last
+                )
+                ranks.barrier()  # no rank may leave before rank 0 has committed the checkpoint
+            return ending
+
+    @contextmanager
+    def learning(self, checkpoint: Checkpoint | None) -> Iterator[TrainModule]:
+        train_module = load_train_module(self.spec, self.meta_model, self.ds_config, checkpoint, self.ranks)
+        yield train_module
+        train_module.engine.close()
+
+    @contextmanager
+    def reporting(self, done: int) -> Iterator[Reporter]:
+        with diverted_to(self.folder.logs / f"rank-{self.ranks.rank}.log") as terminal:
+            if not self.ranks.is_main:
+                show_messages(logging.WARNING)
+                yield Reporter()
+                show_messages(logging.CRITICAL)
+                return
+            steps, seconds = self.spec.schedule.steps, self.config.logging.every_seconds
+            with (
+                showing_progress(terminal, done, steps, seconds) as progress,
+                logging_elsewhere(self.spec.resolved_config, self.folder, done) as loggers,
+            ):
+                reporter = MainReporter(self.folder, progress, loggers)
+                reporter.start(done, self.ranks)
+                yield reporter
+
+    def export(self, step: int) -> None:
+        exported = read_export_info(self.folder.model)
+        if exported is None or exported.step != step:
+            log.info("Exporting the model.")
+            atomic.remove_partials(self.folder.path)
+            checkpoint = Checkpoint.open(self.folder.checkpoint(step))
+            export_checkpoint(self.folder, checkpoint, self.folder.model, base=self.config.model)
+
+
+def _farewell(step: int, steps: int, stopped_by: signal.Signals | None) -> str:
+    if stopped_by:
+        return f"Saved step {step} of {steps} on {stopped_by.name}. The same command continues the run."
+    return f"Saved step {step} of {steps}. Raise or unset train.stop_after to continue the run."

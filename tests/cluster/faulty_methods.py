@@ -1,0 +1,30 @@
+"""Methods with the fault that `faults.plan` has put in the environment."""
+
+import os
+
+import torch.distributed as dist
+
+from dstrain.api import train
+from dstrain.methods.diffusion.method import Diffusion
+from dstrain.methods.sft.method import Sft
+from tests.cluster import faults
+
+METHOD = f"method.name={__name__}:Eventful"
+
+
+class Eventful(Diffusion):
+    def heads(self):
+        if '"loading"' in os.environ.get("TEST_FAULT", ""):
+            train.START_UP_MINUTES = 0
+            faults.reach("loading", int(os.environ["RANK"]))
+        return super().heads()
+
+    def loss(self, network, batch):
+        faults.reach(batch.step, dist.get_rank())
+        return super().loss(network, batch)
+
+
+class EventfulSft(Sft):
+    def before_step(self, examples, step):
+        faults.reach(step, dist.get_rank())
+        return {}
