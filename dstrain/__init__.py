@@ -27,22 +27,9 @@ if TYPE_CHECKING:
     from dstrain.api.train import train, train_experts
 
 __all__ = [
-    "DstrainError",
-    "UserError",
-    "add_expert",
-    "bench",
-    "evaluate",
-    "export",
-    "generate",
-    "load",
-    "merge",
-    "plan",
-    "report",
-    "route",
-    "status",
-    "train",
-    "train_experts",
-]
+    "DstrainError", "UserError", "add_expert", "bench", "evaluate", "export", "generate", "load", "merge",
+    "plan", "report", "route", "status", "train", "train_experts",
+]  # fmt: skip
 
 __version__ = "0.2.0.dev0"
 

@@ -7,13 +7,15 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from dstrain.models.hf.model_types import types_in
+
 WORDS = {
     "eins": "one", "zwei": "two", "drei": "three", "vier": "four", "rot": "red", "blau": "blue",
     "gelb": "yellow", "Hund": "dog", "Katze": "cat", "Maus": "mouse", "und": "and", "oder": "or",
 }  # fmt: skip
 UNUSED_WORDS = ["Zebra", "zebra", "Tiger", "tiger", "Kamel", "camel"]
 
-MASKED_TYPES = ["xlm-roberta", "xlm-roberta-xl", "roberta", "bert", "modernbert"]
+MASKED_TYPES = types_in("masked")
 
 
 def make_rows(count, seed=0, longest=9):

@@ -11,7 +11,7 @@ from dstrain.config.data import Source, as_source
 from dstrain.config.experts import TRIALS
 from dstrain.config.schema import anchor
 from dstrain.data.example import Example
-from dstrain.errors import DstrainError, UserError
+from dstrain.errors import UserError, explaining_os_error
 from dstrain.evaluation.answers import needs
 from dstrain.evaluation.settings import EvaluationSettings
 from dstrain.experts.library import library_at, open_library
@@ -62,11 +62,8 @@ def merge(
             log.warning("Bottleneck adapters merge by their mean, so the weights are scaled to add up to 1.")
         if examples:
             result |= search_weights(merger, examples, metric, trials, options)
-        try:
-            with atomic.writing(target) as partial:
-                merger.write(partial, result["weights"], dtype)
-        except OSError as error:
-            raise DstrainError(f"Cannot write {output}: {error.strerror or error}.") from None
+        with explaining_os_error(f"Cannot write {output}"), atomic.writing(target) as partial:
+            merger.write(partial, result["weights"], dtype)
     return result
 
 

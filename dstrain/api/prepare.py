@@ -6,7 +6,6 @@ from pathlib import Path
 
 from dstrain.config.loading import ConfigSource, load_config
 from dstrain.data.cache.store import cache_folder
-from dstrain.runs.base_model import base_files, base_meta_model
 from dstrain.training.spec import RunSpec, build_run_spec
 
 
@@ -19,7 +18,6 @@ class Prepared:
 
 def prepare(config: ConfigSource, overrides: Iterable[str] = ()) -> Prepared:
     """Fill the token cache, fetch the model, and check that its tensors are the ones that training needs."""
-    settings = load_config(config, overrides)
-    spec = build_run_spec(settings)
-    base_meta_model(settings, spec.method, base_files(settings.model))
-    return Prepared(spec, cache_folder(settings.data.cache_dir), spec.method.architecture.folder)
+    spec = build_run_spec(load_config(config, overrides))
+    spec.meta_model()
+    return Prepared(spec, cache_folder(spec.config.data.cache_dir), spec.method.architecture.folder)

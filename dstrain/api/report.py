@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from dstrain.errors import UserError
+from dstrain.errors import UserError, explaining_os_error
 from dstrain.extras import require
 from dstrain.storage import atomic
 from dstrain.studies.history import read_histories
@@ -17,11 +17,7 @@ def report(*runs: str | Path, output: str | Path | None = None) -> Path:
     target = Path(output or Path(runs[0] if len(runs) == 1 else ".", "report.html")).expanduser()
     if target.is_dir():
         target /= "report.html"
-    try:
+    with explaining_os_error(f"Cannot write {target}", UserError, "Choose another file with --output."):
         target.parent.mkdir(parents=True, exist_ok=True)
         atomic.write_text(target, text)
-    except OSError as error:
-        raise UserError(
-            f"Cannot write {target}: {error.strerror}. Choose another file with --output."
-        ) from None
     return target

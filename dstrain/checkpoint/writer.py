@@ -42,7 +42,10 @@ class CheckpointWriter:
         if copy:
             snapshot = replace(snapshot, tensors=self._copy_to_host(snapshot.tensors))
         extras = {name: tensor.detach().to("cpu", copy=True) for name, tensor in extras.items()}
-        self._pending = self._thread.submit(self._write, folder, step, snapshot, extras, run, on_commit)
+        about = {"step": step, "updates": snapshot.updates, "shapes": snapshot.shapes, "run": run}
+        contents = {shard_file(self._ranks.rank): snapshot.tensors}
+        contents |= {EXTRAS_FILE: extras} if self._ranks.is_main else {}
+        self._pending = self._thread.submit(self._write_and_commit, folder, contents, about, on_commit)
 
     @property
     def finished(self) -> bool:
@@ -60,21 +63,12 @@ class CheckpointWriter:
             self._host_copies = dict(zip(tensors, torch.empty(sum(sizes)).split(sizes), strict=True))
         return {name: self._host_copies[name].copy_(tensor) for name, tensor in tensors.items()}
 
-    def _write(
-        self,
-        folder: Path,
-        step: int,
-        snapshot: Snapshot,
-        extras: Mapping[str, Tensor],
-        run: dict[str, Any],
-        on_commit: Callable[[], None],
+    def _write_and_commit(
+        self, folder: Path, contents: Mapping[str, Any], about: dict[str, Any], on_commit: Callable[[], None]
     ) -> str | None:
+        """Write this rank's files into a hidden folder. Rank 0 then adds the manifest, and renames it."""
         ranks = self._ranks
         partial = folder.with_name(f".{folder.name}.{ranks.launch_id}.partial")
-        contents = {
-            shard_file(ranks.rank): snapshot.tensors,
-            **({EXTRAS_FILE: extras} if ranks.is_main else {}),
-        }
         receipt: dict[str, Any] = {"files": {}, "error": None}
         try:
             partial.mkdir(parents=True, exist_ok=True)
@@ -90,14 +84,7 @@ class CheckpointWriter:
         try:
             if failure is None:
                 files = {name: record for receipt in receipts for name, record in receipt["files"].items()}
-                Manifest(
-                    step=step,
-                    updates=snapshot.updates,
-                    ranks=ranks.size,
-                    shapes=snapshot.shapes,
-                    files=files,
-                    run=run,
-                ).write(partial)
+                Manifest(ranks=ranks.size, files=files, **about).write(partial)
                 atomic.publish(partial, folder)
                 on_commit()
         except OSError as error:

@@ -36,20 +36,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(train)
-app.command()(preview)
-app.command()(prepare)
-app.command()(plan)
-app.command()(bench)
-app.command(cls=SubmitCommand)(submit)
-app.command()(status)
-app.command()(report)
-app.command()(export)
-app.command()(generate)
-app.command()(evaluate)
+_TRAINING = (train, preview, prepare, plan, bench, submit, status, report)
+for command in (*_TRAINING, export, generate, evaluate, recipes, doctor):
+    app.command(cls=SubmitCommand if command is submit else None)(command)
 app.add_typer(experts, name="experts")
-app.command()(recipes)
-app.command()(doctor)
 
 
 def _show_version(asked: bool) -> None:

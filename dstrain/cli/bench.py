@@ -5,16 +5,8 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from dstrain.cli import options
 from dstrain.cli.exiting import exiting_on_signal
-from dstrain.cli.options import (
-    AsJson,
-    ConfigArgument,
-    Overrides,
-    PromptTokens,
-    Ranks,
-    ResponseTokens,
-    Synthetic,
-)
 
 _GIB = 2**30
 
@@ -26,23 +18,23 @@ def _sizes(text: str) -> str:
 
 
 def bench(
-    config: ConfigArgument,
-    overrides: Overrides = None,
-    ranks: Ranks = None,
+    config: options.ConfigArgument,
+    overrides: options.Overrides = None,
+    ranks: options.Ranks = None,
     steps: Annotated[int, Option(min=1, help="Steps to time.")] = 5,
     warmup: Annotated[int, Option(min=1, help="Steps before those, which are not timed.")] = 2,
     sweep: Annotated[
         str,
         Option(metavar="N,N,...", callback=_sizes, help="Values of train.micro_batch_tokens to compare."),
     ] = "",
-    synthetic: Synthetic = False,
-    prompt_tokens: PromptTokens = None,
-    response_tokens: ResponseTokens = None,
+    synthetic: options.Synthetic = False,
+    prompt_tokens: options.PromptTokens = None,
+    response_tokens: options.ResponseTokens = None,
     trace: Annotated[
         str | None,
         Option(metavar="FILE", help="Write a profile of one step, for Perfetto or chrome://tracing."),
     ] = None,
-    as_json: AsJson = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Time a few training steps: tokens/s, MFU, peak memory and where the time goes. Saves no run."""
     from dstrain.api.bench import bench

@@ -3,15 +3,15 @@ from typing import Annotated
 
 import typer
 
-from dstrain.cli.options import Ranks
+from dstrain.cli import options
 
 _VERDICTS = {True: "ok", False: "FAILED", None: "not checked"}
 
 
 def doctor(
     output: Annotated[str, typer.Option(help="The folder that all ranks must see.")] = ".",
-    ranks: Ranks = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    ranks: options.Ranks = None,
+    as_json: options.AsJson = False,
 ) -> None:
     """Check devices, collectives, storage and kernels, here or under srun. Exits with 1 on a fault."""
     from dstrain.api.doctor import doctor

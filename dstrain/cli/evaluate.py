@@ -4,8 +4,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from dstrain.cli import options
-from dstrain.cli.decoding import with_decoding_options
-from dstrain.config.experts import QUERIES
+from dstrain.cli.inference_options import with_inference_options
 from dstrain.errors import UserError
 
 _METRICS_HELP = (
@@ -18,7 +17,7 @@ _TEMPLATE_HELP = (
 )
 
 
-@with_decoding_options
+@with_inference_options()
 def evaluate(
     model: Annotated[str | None, Argument(help=options.MODEL_HELP)] = None,
     data: Annotated[str | None, Option(help="Rows with a prompt and a response.")] = None,
@@ -40,63 +39,39 @@ def evaluate(
     ] = None,
     shot_seed: Annotated[int, Option(help="Decides which rows they are.")] = 0,
     output: Annotated[str | None, Option(help="Also save the predictions, as JSON Lines.")] = None,
-    route: options.Route = "task",
-    queries: options.Queries = QUERIES,
-    expert: options.Expert = None,
     all_experts: Annotated[
         bool, Option("--all-experts", help="A library: also score every expert on every task.")
     ] = False,
     ranks: options.Ranks = None,
-    precision: options.Precision = "auto",
-    batch_tokens: options.BatchTokens = 4096,
     *,
-    decoding: dict[str, Any],
+    inference: dict[str, Any],
 ) -> None:
     """Score a model's answers, and print one JSON object keyed by metric."""
     from dstrain.api.evaluate import evaluate, evaluate_predictions
     from dstrain.config.loading import parse_assignments
 
     names = [name.strip().lower() for name in metrics.split(",")]
-    for_a_model = (
-        model,
-        data,
-        templates,
-        instructions,
-        shots,
-        shots_from,
-        output,
-        decoding,
-        expert,
-        all_experts,
-    )
+    for_a_model = [model, data, templates, instructions, shots, shots_from, output, all_experts]
+    for_a_model += [inference["decoding"], inference["expert"]]
+    scoring: dict[str, Any] = {"limit": limit, "per_task": per_task, "per_category": per_category}
     if model and data and not predictions:
         scores = evaluate(
             model,
             options.source(data, data_options),
             names,
-            limit=limit,
-            per_task=per_task,
-            per_category=per_category,
             instructions=parse_assignments(instructions) if instructions else None,
             templates=templates or (),
             shots=shots,
             shots_from=shots_from,
             shot_seed=shot_seed,
             output=output,
-            route=route,
-            queries=queries,
-            expert=expert,
             all_experts=all_experts,
             ranks=ranks,
-            precision=precision,
-            batch_tokens=batch_tokens,
-            decoding=decoding,
+            **scoring,
+            **inference,
         )
     elif predictions and not any(for_a_model):
-        source = options.source(predictions, data_options)
-        scores = evaluate_predictions(
-            source, names, limit=limit, per_task=per_task, per_category=per_category
-        )
+        scores = evaluate_predictions(options.source(predictions, data_options), names, **scoring)
     else:
         raise UserError(
             "Give either MODEL with --data FILE, or --predictions FILE without options for a model."

@@ -6,8 +6,8 @@ import typer
 from typer import Argument, Option
 
 from dstrain.cli import options
-from dstrain.cli.decoding import with_decoding_options
 from dstrain.cli.exiting import exiting_on_signal
+from dstrain.cli.inference_options import with_inference_options
 from dstrain.config.experts import KEYS, QUERIES, TRIALS
 from dstrain.errors import UserError
 
@@ -28,9 +28,7 @@ def train(
     index: Annotated[
         int | None, Option(min=0, help="Train only the config's expert of this number, from 0.")
     ] = None,
-    accept_changes: Annotated[
-        bool, Option("--accept-changes", help="Continue an expert although its config or data has changed.")
-    ] = False,
+    accept_changes: options.AcceptChanges = False,
 ) -> None:
     """Fill the library in the config's output folder with an expert for each task, or go on filling it."""
     from dstrain.api.train import train_experts
@@ -115,7 +113,7 @@ def route(
 
 
 @experts.command()
-@with_decoding_options
+@with_inference_options(routing=False)
 def merge(
     models: Annotated[
         list[str], Argument(metavar="A B...", help="Models or adapters, of one kind and base.")
@@ -134,10 +132,8 @@ def merge(
     metric: Annotated[str, Option(help="What the search goes by: any metric of `evaluate`.")] = "loss",
     trials: Annotated[int, Option(min=1, help="The most sets of weights to try.")] = TRIALS,
     limit: Annotated[int | None, Option(min=1, help="Search on only the first rows.")] = None,
-    precision: options.Precision = "auto",
-    batch_tokens: options.BatchTokens = 4096,
     *,
-    decoding: dict[str, Any],
+    inference: dict[str, Any],
 ) -> None:
     """Add up experts' task vectors, and print the weights as JSON."""
     numbers = None if weights is None else _numbers(weights)
@@ -154,9 +150,7 @@ def merge(
         metric=metric.strip().lower(),
         trials=trials,
         limit=limit,
-        precision=precision,
-        batch_tokens=batch_tokens,
-        decoding=decoding,
+        **inference,
     )
     print(json.dumps(result, ensure_ascii=False))
 

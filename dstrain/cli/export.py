@@ -2,11 +2,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from dstrain.cli.options import RunArgument
+from dstrain.cli import options
 
 
 def export(
-    run: RunArgument,
+    run: options.RunArgument,
     output: Annotated[str, Argument(metavar="OUT", help="A new folder.")],
     step: Annotated[int | None, Option(help="The checkpoint's step.  [default: the last whole one]")] = None,
     dtype: Annotated[

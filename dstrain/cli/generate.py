@@ -4,13 +4,12 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from dstrain.cli import options
-from dstrain.cli.decoding import with_decoding_options
-from dstrain.config.experts import QUERIES
+from dstrain.cli.inference_options import with_inference_options
 from dstrain.distributed.identity import is_main_process
 from dstrain.errors import UserError
 
 
-@with_decoding_options
+@with_inference_options()
 def generate(
     model: Annotated[str, Argument(help=options.MODEL_HELP)],
     prompt: Annotated[str | None, Option(help="One prompt to answer.")] = None,
@@ -22,23 +21,16 @@ def generate(
     show_steps: Annotated[
         bool, Option("--show-steps", help="Show the text after each denoising step.")
     ] = False,
-    route: options.Route = "task",
-    queries: options.Queries = QUERIES,
-    expert: options.Expert = None,
     ranks: options.Ranks = None,
-    precision: options.Precision = "auto",
-    batch_tokens: options.BatchTokens = 4096,
     *,
-    decoding: dict[str, Any],
+    inference: dict[str, Any],
 ) -> None:
     """Answer a prompt, or every row of a file."""
     if (prompt is None) == (source is None) or (prompt is not None and output):
         raise UserError("Give either --prompt TEXT, or --input FILE with --output FILE.")
     from dstrain.api.generate import generate, generate_one
 
-    inference: dict[str, Any] = {"precision": precision, "batch_tokens": batch_tokens}
-    inference |= {"decoding": decoding, "keep_steps": show_steps}
-    inference |= {"route": route, "queries": queries, "expert": expert}
+    inference["keep_steps"] = show_steps
     if source is not None:
         rows = generate(model, options.source(source, data_options), output, ranks=ranks, **inference)
         for row in [] if output else rows:

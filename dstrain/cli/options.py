@@ -18,12 +18,15 @@ DataOptions = Annotated[
     list[str] | None,
     Option("--data-option", metavar="KEY=VALUE", help="How to read the data, such as columns.prompt=text."),
 ]
-Precision = Annotated[str, Option(help="bf16 or fp32; auto is bf16 where the GPU has it.")]
-BatchTokens = Annotated[int, Option(min=1, help="Most tokens in one pass. It bounds memory.")]
-Route = Annotated[str, Option(help="A library: retrieve an expert for each task, or for each row.")]
-Queries = Annotated[int, Option(min=1, help="A library: how many of a task's rows vote.")]
-Expert = Annotated[str | None, Option(help="A library: let this expert answer, without retrieval.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
+AcceptChanges = Annotated[
+    bool, Option("--accept-changes", help="Continue a run although its config or data has changed.")
+]
+Nodes = Annotated[int | None, Option(min=1, help="[default: 1]")]
+GpusPerNode = Annotated[
+    int | None, Option(min=0, help="Each GPU gets a rank. 0 for a job on CPUs.  [default: 1]")
+]
+Mem = Annotated[str | None, Option("--mem", "--memory", help="Memory a node, such as 480G.")]
 GpuMemory = Annotated[
     float | None, Option(metavar="GIB", help="Memory of each GPU.  [default: this machine's, else 80]")
 ]

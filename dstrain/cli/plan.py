@@ -4,39 +4,29 @@ from typing import Annotated
 
 from typer import Option
 
-from dstrain.cli.options import (
-    AsJson,
-    ConfigArgument,
-    GpuMemory,
-    Overrides,
-    PromptTokens,
-    ResponseTokens,
-    Synthetic,
-)
+from dstrain.cli import options
 
 
 def plan(
-    config: ConfigArgument,
-    overrides: Overrides = None,
-    nodes: Annotated[int | None, Option(min=1, help="[default: 1]")] = None,
-    gpus_per_node: Annotated[
-        int | None, Option(min=0, help="Each GPU gets a rank. 0 for a job on CPUs.  [default: 1]")
-    ] = None,
-    gpu_memory: GpuMemory = None,
+    config: options.ConfigArgument,
+    overrides: options.Overrides = None,
+    nodes: options.Nodes = None,
+    gpus_per_node: options.GpusPerNode = None,
+    gpu_memory: options.GpuMemory = None,
     tasks_per_node: Annotated[int | None, Option(min=1, help="Ranks a node, on CPUs.  [default: 1]")] = None,
-    mem: Annotated[str | None, Option("--mem", "--memory", help="Memory a node, such as 480G.")] = None,
+    mem: options.Mem = None,
     site: Annotated[str | None, Option(help="YAML with the options above, as for submit.")] = None,
     rehearse: Annotated[
         bool, Option("--rehearse", help="Run rank 0 alone on this machine, and measure its peak memory.")
     ] = False,
-    synthetic: Synthetic = False,
-    prompt_tokens: PromptTokens = None,
-    response_tokens: ResponseTokens = None,
+    synthetic: options.Synthetic = False,
+    prompt_tokens: options.PromptTokens = None,
+    response_tokens: options.ResponseTokens = None,
     tflops: Annotated[float | None, Option(min=0, help="What a rank sustains.  [default: 150 a GPU]")] = None,
     bandwidth: Annotated[
         float | None, Option(min=0, help="GB/s into a rank.  [default: 200 in a node, 50 across nodes]")
     ] = None,
-    as_json: AsJson = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Say whether a job fits in memory, and how long it will take. Loads no weights."""
     from dstrain.scheduler.site import load_site

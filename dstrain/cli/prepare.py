@@ -1,7 +1,7 @@
-from dstrain.cli.options import ConfigArgument, Overrides
+from dstrain.cli import options
 
 
-def prepare(config: ConfigArgument, overrides: Overrides = None) -> None:
+def prepare(config: options.ConfigArgument, overrides: options.Overrides = None) -> None:
     """Tokenise the data and fetch the model, so that a job starts at once and needs no network."""
     from dstrain.api.prepare import prepare
 

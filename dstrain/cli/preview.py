@@ -4,16 +4,16 @@ from typing import Annotated
 
 from typer import Option
 
-from dstrain.cli.options import ConfigArgument, Overrides
+from dstrain.cli import options
 
 
 def preview(
-    config: ConfigArgument,
-    overrides: Overrides = None,
+    config: options.ConfigArgument,
+    overrides: options.Overrides = None,
     examples: Annotated[int, Option(min=0, help="Examples to show, from each source in turn.")] = 3,
     full: Annotated[bool, Option("--full", help="Show long examples whole.")] = False,
     ranks: Annotated[int, Option(min=1, help="Work out the packing for this many ranks.")] = 1,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Show what would be trained on: examples, their loss weights and statistics. Loads no weights."""
     from dstrain.api.preview import preview

@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dstrain.cli.options import RunArgument
+from dstrain.cli import options
 
 if TYPE_CHECKING:
     from dstrain.api.status import Status
 
 
 def status(
-    run: RunArgument,
+    run: options.RunArgument,
     verify: Annotated[
         bool, typer.Option("--verify", help="Compare every checkpoint with its checksums.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Show a run's progress and checkpoints. Exits with 1 if a checkpoint is damaged."""
     from dstrain.api.status import status

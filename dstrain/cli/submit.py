@@ -4,7 +4,7 @@ import typer
 from typer import Argument, Option
 from typer.core import TyperCommand, TyperGroup
 
-from dstrain.cli.options import GpuMemory
+from dstrain.cli import options
 from dstrain.errors import UserError, did_you_mean
 
 _QUEUED = "queued command"
@@ -28,18 +28,16 @@ def submit(
             help="A run to train, or after `--` any other dstrain command.",
         ),
     ] = None,
-    nodes: Annotated[int | None, Option(min=1, help="[default: 1]")] = None,
-    gpus_per_node: Annotated[
-        int | None, Option(min=0, help="Each GPU gets a rank. 0 for a job on CPUs.  [default: 1]")
-    ] = None,
+    nodes: options.Nodes = None,
+    gpus_per_node: options.GpusPerNode = None,
     gpu_type: Annotated[str | None, Option(help="The cluster's name for a kind of GPU.")] = None,
-    gpu_memory: GpuMemory = None,
+    gpu_memory: options.GpuMemory = None,
     tasks_per_node: Annotated[
         int | None,
         Option("--tasks-per-node", "--ntasks-per-node", min=1, help="Ranks a node, on CPUs.  [default: 1]"),
     ] = None,
     cpus_per_task: Annotated[int | None, Option(min=1, help="[default: 4 with a GPU, else 1]")] = None,
-    mem: Annotated[str | None, Option("--mem", "--memory", help="Memory a node, such as 480G.")] = None,
+    mem: options.Mem = None,
     time: Annotated[str | None, Option(help="The limit of each start: 90, 12:00:00 or 2-00:00:00.")] = None,
     partition: str | None = None,
     account: str | None = None,
@@ -70,9 +68,7 @@ def submit(
             help="YAML with the cluster's options.  [default: $DSTRAIN_SITE or ~/.config/dstrain/site.yaml]"
         ),
     ] = None,
-    accept_changes: Annotated[
-        bool, Option("--accept-changes", help="Continue a run although its config or data has changed.")
-    ] = False,
+    accept_changes: options.AcceptChanges = False,
     no_check: Annotated[
         bool, Option("--no-check", help="Do not plan, or read the model and data, which may not exist yet.")
     ] = False,

@@ -1,18 +1,14 @@
-from typing import Annotated
-
 import typer
 
+from dstrain.cli import options
 from dstrain.cli.exiting import exiting_on_signal
-from dstrain.cli.options import ConfigArgument, Overrides, Ranks
 
 
 def train(
-    config: ConfigArgument,
-    overrides: Overrides = None,
-    ranks: Ranks = None,
-    accept_changes: Annotated[
-        bool, typer.Option("--accept-changes", help="Continue a run although its config or data has changed.")
-    ] = False,
+    config: options.ConfigArgument,
+    overrides: options.Overrides = None,
+    ranks: options.Ranks = None,
+    accept_changes: options.AcceptChanges = False,
 ) -> None:
     """Train, or continue the run in the config's output folder."""
     from dstrain.api.train import train

@@ -1,11 +1,19 @@
 """The base of every group of settings, and validation with messages that a user can act on."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Self, get_args
+from typing import Annotated, Any, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from dstrain.errors import UserError, did_you_mean
+
+
+def as_list(value: Any) -> Any:
+    """For a setting that takes a list: a lone value is a list of one, and null is an empty one."""
+    return [value] if isinstance(value, str | int | float) else value or ()
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 
 
 class Settings(BaseModel):

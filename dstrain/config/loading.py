@@ -9,7 +9,7 @@ import yaml
 
 from dstrain import recipes
 from dstrain.config.schema import ALTERNATIVES, Config
-from dstrain.errors import UserError, did_you_mean, similar_path
+from dstrain.errors import UserError, did_you_mean, explaining_os_error, similar_path
 
 ConfigSource = str | Path | Mapping[str, Any] | Config
 
@@ -38,10 +38,8 @@ def dump_config(config: Config) -> str:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    try:
+    with explaining_os_error(f"Cannot read {path}", UserError):
         content = path.read_bytes()  # as bytes, so that YAML honours a byte-order mark
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     return _parse_mapping(content, str(path))
 
 

@@ -10,7 +10,6 @@ from dstrain.errors import DstrainError
 
 _PORTS = range(20_000, 32_000)  # below the ports that Linux hands out by itself
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the ids of the batch, extern and interactive steps
-_ANSWER_SECONDS = 120
 
 
 def is_step_of_many() -> bool:
@@ -34,7 +33,7 @@ def discover() -> LaunchInfo | None:
     )
 
 
-def ask(*command: str, environment: dict[str, str] | None = None) -> str:
+def ask(*command: str, environment: dict[str, str] | None = None, seconds: int = 120) -> str:
     """The output of one of Slurm's programs."""
     try:
         answer = subprocess.run(
@@ -43,13 +42,13 @@ def ask(*command: str, environment: dict[str, str] | None = None) -> str:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_ANSWER_SECONDS,
+            timeout=seconds,
             env=environment,
         )
     except OSError as error:
         raise DstrainError(f"{command[0]} cannot be run: {error.strerror}") from None
     except subprocess.TimeoutExpired:
-        raise DstrainError(f"{command[0]} gave no answer in {_ANSWER_SECONDS} s") from None
+        raise DstrainError(f"{command[0]} gave no answer in {seconds} s") from None
     if answer.returncode:
         raise DstrainError("; ".join(answer.stderr.strip().splitlines()) or f"{command[0]} failed")
     return answer.stdout.strip()

@@ -145,21 +145,10 @@ def _check(config: DeepSpeedConfig, name: str, train: TrainConfig, precision: st
         # A section that only names a type leaves every value to the trainer.
         if value.get("params") if isinstance(value, dict) else value:
             raise UserError(f"{name} sets {key} to {json.dumps(value)}. Remove it: {settings} decide that.")
+    norm, batch = train.max_grad_norm, train.examples_per_step
     stated = [
-        (
-            "gradient_clipping",
-            config.get("gradient_clipping"),
-            train.max_grad_norm,
-            "max_grad_norm",
-            train.max_grad_norm,
-        ),
-        (
-            "train_batch_size",
-            config.get("train_batch_size"),
-            train.examples_per_step,
-            "batch_size",
-            train.examples_per_step,
-        ),
+        ("gradient_clipping", config.get("gradient_clipping"), norm, "max_grad_norm", norm),
+        ("train_batch_size", config.get("train_batch_size"), batch, "batch_size", batch),
         ("bf16.enabled", config.get("bf16", {}).get("enabled"), precision == "bf16", "precision", precision),
         ("fp16.enabled", config.get("fp16", {}).get("enabled"), False, "precision", precision),
         ("optimizer.type", config.get("optimizer", {}).get("type"), "AdamW", "optimiser", "AdamW"),

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
@@ -24,9 +23,9 @@ from dstrain.data.packing import runs_within
 from dstrain.distributed.ranks import Ranks
 from dstrain.engine.collectives import Gather, joined
 from dstrain.engine.ds_config import Buffers
+from dstrain.engine.internals import is_gathered, set_values, shard_of, whole_shape
 from dstrain.engine.units import gather_units
 
-_SHARDED = ZeroParamStatus.NOT_AVAILABLE
 _PERSISTENT_AT_ONCE = 1 << 26
 """A gather holds its weights twice for a moment, so a resident model comes in parts."""
 
@@ -48,7 +47,7 @@ class Gatherer:
         self._in_forward = self._in_backward = False
 
         weights: list[Any] = list(network.parameters())
-        is_alone = ranks.size == 1 and all(weight.ds_tensor.device == ranks.device for weight in weights)
+        is_alone = ranks.size == 1 and all(shard_of(weight).device == ranks.device for weight in weights)
         # A lone rank's shard is its weight, and each on its own needs no copy.
         self._persistent = (
             [self._new_unit([weight], True) for weight in weights]
@@ -122,7 +121,7 @@ class Gatherer:
         """A weight may be read outside its module, or by a checkpointed layer that runs again."""
         if not (self._in_forward or self._in_backward) or not (unit := self._unit_of.get(id(weight))):
             return
-        is_missing = weight.ds_status is _SHARDED
+        is_missing = not is_gathered(weight)
         if unit.stays:
             if is_missing:  # a plug-in has partitioned it through DeepSpeed
                 self.gather_persistent()
@@ -139,19 +138,19 @@ class Gatherer:
     def _persistent_units(self, weights: Sequence[Any]) -> list["_Unit"]:
         small, room = [], self._buffers.persistent_total
         for weight in weights:
-            if weight.ds_numel <= min(self._buffers.persistent, room):
+            if whole_shape(weight).numel() <= min(self._buffers.persistent, room):
                 small.append(weight)
-                room -= weight.ds_numel
+                room -= whole_shape(weight).numel()
         kinds = [[weight for weight in small if weight.requires_grad == trained] for trained in (True, False)]
         return [
             self._new_unit(kind[run], True)
             for kind in kinds
-            for run in runs_within([weight.ds_numel for weight in kind], _PERSISTENT_AT_ONCE)
+            for run in runs_within([whole_shape(weight).numel() for weight in kind], _PERSISTENT_AT_ONCE)
         ]
 
     def _new_unit(self, weights: list[Any], stays: bool) -> "_Unit":
         nothing = torch.full((), math.nan, dtype=weights[0].dtype, device=self._ranks.device)
-        unit = _Unit(weights, [nothing.expand(weight.ds_shape) for weight in weights], stays)
+        unit = _Unit(weights, [nothing.expand(whole_shape(weight)) for weight in weights], stays)
         unit.empty()
         self._unit_of.update(dict.fromkeys(map(id, weights), unit))
         return unit
@@ -205,11 +204,11 @@ class Gatherer:
             self._live[unit] = None
 
     def _start(self, unit: "_Unit") -> None:
-        shapes, ranks = [weight.ds_shape for weight in unit.weights], self._ranks
+        shapes, ranks = [placeholder.shape for placeholder in unit.placeholders], self._ranks
         if unit.group_shard is not None:
             unit.gather = Gather(unit.group_shard, shapes, ranks.size, self._group)
         else:
-            own = joined([weight.ds_tensor for weight in unit.weights], ranks.device, unit.weights[0].dtype)
+            own = joined([shard_of(weight) for weight in unit.weights], ranks.device, unit.weights[0].dtype)
             unit.gather = Gather(own, shapes, ranks.size)
 
     def _finish(self, unit: "_Unit") -> None:
@@ -258,25 +257,25 @@ class _Unit:
     storages: Sequence[int] = ()
 
     def __post_init__(self) -> None:
-        self.size = sum(weight.ds_numel for weight in self.weights)
+        self.size = sum(whole_shape(weight).numel() for weight in self.weights)
         self.is_trained = any(weight.requires_grad for weight in self.weights)
 
     @property
     def is_whole(self) -> bool:
-        return all(weight.ds_status is ZeroParamStatus.AVAILABLE for weight in self.weights)
+        return all(map(is_gathered, self.weights))
 
     def finish(self) -> Tensor:
         gather, self.gather = self.gather, None
         assert gather is not None
-        self._hold(gather.result(), ZeroParamStatus.AVAILABLE)
+        self._hold(gather.result(), gathered=True)
         return gather.rows
 
     def empty(self) -> None:
-        self._hold(self.placeholders, _SHARDED)
+        self._hold(self.placeholders, gathered=False)
 
-    def _hold(self, tensors: list[Tensor], status: Any) -> None:
+    def _hold(self, tensors: list[Tensor], gathered: bool) -> None:
         for weight, tensor in zip(self.weights, tensors, strict=True):
-            weight.data, weight.ds_status = tensor, status
+            set_values(weight, tensor, gathered)
 
 
 class _SavedWeight(NamedTuple):

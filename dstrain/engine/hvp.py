@@ -22,7 +22,8 @@ from transformers.pytorch_utils import Conv1D
 
 from dstrain.distributed.ranks import Ranks
 from dstrain.engine.collectives import Gather, Reducer, joined
-from dstrain.engine.units import gather_units
+from dstrain.engine.internals import is_gathered, shard_of
+from dstrain.engine.units import unit_of_each_weight
 from dstrain.kernels.matmul import linear
 
 Loss = Callable[[], Tensor]
@@ -47,12 +48,8 @@ class ShardedHvp:
             share = math.ceil(parameter.numel() / ranks.size) if parameter.requires_grad else 0
             weights[id(parameter)] = _Weight(self, parameter, parameter.shape, self.size, share)
             self.size += share
-        self.unit_of: dict[_Weight, list[_Weight]] = {}
-        for together in gather_units(network).values():
-            unit = [
-                weight for parameter in together if (weight := weights[id(parameter)]) not in self.unit_of
-            ]
-            self.unit_of.update(dict.fromkeys(unit, unit))
+        units = unit_of_each_weight(network).items()
+        self.unit_of = {weights[key]: [weights[id(other)] for other in unit] for key, unit in units}
         self.whole: dict[_Weight, Tensor] = {}
         """The unit that was gathered last."""
         self.whole_direction: dict[_Weight, Tensor] = {}
@@ -166,7 +163,7 @@ class _Weight:
     @property
     def is_whole(self) -> bool:
         """Whether the engine keeps it gathered."""
-        return self.parameter.ds_status.name == "AVAILABLE"
+        return is_gathered(self.parameter)
 
     def part_of(self, vector: Tensor) -> Tensor:
         return vector.narrow(0, self.start, self.share)
@@ -178,7 +175,7 @@ class _Weight:
         if self not in hvp.whole:
             hvp.whole.clear()
             unit = [weight for weight in hvp.unit_of[self] if not weight.is_whole]
-            hvp.whole = hvp.join({weight: weight.parameter.ds_tensor for weight in unit})
+            hvp.whole = hvp.join({weight: shard_of(weight.parameter) for weight in unit})
             hvp.gathered.update({w.untyped_storage(): weight for weight, w in hvp.whole.items()})
         return hvp.whole[self].detach()
 

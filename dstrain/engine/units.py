@@ -11,6 +11,15 @@ def gather_units(network: nn.Module) -> dict[nn.Module, list[Any]]:
     return {module: weights for module, weights in _units(network) if weights}
 
 
+def unit_of_each_weight(network: nn.Module) -> dict[int, list[Any]]:
+    """From a weight's `id` to the weights that are gathered with it. A tied one is in its first unit."""
+    unit_of: dict[int, list[Any]] = {}
+    for weights in gather_units(network).values():
+        unit = [weight for weight in weights if id(weight) not in unit_of]
+        unit_of |= dict.fromkeys(map(id, unit), unit)
+    return unit_of
+
+
 def _units(module: nn.Module, is_listed: bool = False) -> Iterator[tuple[nn.Module, list[Any]]]:
     is_list = isinstance(module, nn.ModuleList | nn.ModuleDict)
     if is_list or not is_listed:

@@ -1,7 +1,6 @@
 """A network and its AdamW optimiser, sharded over the ranks by DeepSpeed ZeRO-3."""
 
 import math
-import os
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -15,6 +14,8 @@ from dstrain.distributed.ranks import Ranks
 from dstrain.engine import internals
 from dstrain.engine.collectives import Reducer
 from dstrain.engine.ds_config import Buffers, DeepSpeedConfig, for_the_update
+from dstrain.engine.gathering import Gatherer
+from dstrain.engine.internals import optimiser_shard, shard_of, whole_shape
 from dstrain.engine.linear import use_faster_matmuls
 from dstrain.errors import UserError
 from dstrain.kernels.sdpa import without_cudnn_attention
@@ -29,23 +30,18 @@ class Engine:
     def __init__(
         self, engine: Any, network: nn.Module, parameters: Mapping[str, Any], buffers: Buffers, ranks: Ranks
     ) -> None:
-        from dstrain.engine.gathering import Gatherer  # imports DeepSpeed
-
         self.deepspeed, self._network, self._ranks = engine, network, ranks
         self._zero = zero = engine.optimizer
         self._trainable = {name: p for name, p in parameters.items() if p.requires_grad}
         self._updates = 0
-        for flat in zero.fp32_partitioned_groups_flat:  # AdamW would wait for its first update
+        for flat in internals.master_weights(zero):  # AdamW would wait for its first update
             moments = {kind: torch.zeros_like(flat) for kind in MOMENTS}
             zero.optimizer.state[flat] = {"step": torch.zeros((), device=flat.device), **moments}
 
-        zero.parameter_offload._remove_module_hooks()
-        zero.persistent_parameters.clear()
-        for hook in zero._grad_acc_hooks:
-            hook.remove()
+        deliver = internals.take_over(zero)
         self._gatherer = Gatherer(network, buffers, ranks)
         dtype = DTYPES[buffers.reduced_in]
-        self._reducer = Reducer(ranks.size, dtype, buffers.reduce_bucket, zero.partition_grads)
+        self._reducer = Reducer(ranks.size, dtype, buffers.reduce_bucket, deliver)
         self._hooks = [p.register_post_accumulate_grad_hook(self._reduce) for p in self._trainable.values()]
         self._gatherer.gather_persistent()
 
@@ -67,7 +63,7 @@ class Engine:
         for group in self._zero.optimizer.param_groups:
             group["lr"] = lr
         self._gatherer.forget_trained()
-        if self._zero.offload_optimizer and self._ranks.device.type == "cuda":
+        if internals.offloads_optimiser(self._zero) and self._ranks.device.type == "cuda":
             torch.cuda.current_stream().synchronize()  # gradients are still on their way to the host
         self.deepspeed.step()
         self._gatherer.gather_persistent()
@@ -79,17 +75,17 @@ class Engine:
     def snapshot(self) -> Snapshot:
         """This rank's part of the training state, as views that the next step will change."""
         tensors = {
-            f"{kind}/{name}": self._local_state(parameter, kind)
+            f"{kind}/{name}": optimiser_shard(self._zero, parameter, None if kind == WEIGHT else kind)
             for name, parameter in self._trainable.items()
             for kind in (WEIGHT, *MOMENTS)
         }
-        shapes = {name: tuple(parameter.ds_shape) for name, parameter in self._trainable.items()}
+        shapes = {name: tuple(whole_shape(parameter)) for name, parameter in self._trainable.items()}
         return Snapshot(tensors, shapes, self._updates)
 
     def load_master_weights(self, weights: TensorSource) -> None:
         """DeepSpeed makes its fp32 weights from the bf16 ones, which have lost digits."""
         for name, parameter in self._trainable.items():
-            _read_shard(self._local_state(parameter, WEIGHT), weights, name, self._ranks)
+            _read_shard(optimiser_shard(self._zero, parameter, None), weights, name, self._ranks)
 
     def load_moments(self, checkpoint: Checkpoint) -> None:
         self._updates = checkpoint.manifest.updates
@@ -98,13 +94,13 @@ class Engine:
         for kind in MOMENTS:
             source = checkpoint.source(kind)
             for name, parameter in self._trainable.items():
-                _read_shard(self._local_state(parameter, kind), source, name, self._ranks)
+                _read_shard(optimiser_shard(self._zero, parameter, kind), source, name, self._ranks)
 
     def restart(self, weights: TensorSource) -> None:
         """Begin another run on the same frozen weights. The trained ones become `weights`."""
         self._gatherer.forget_trained()
         for name, parameter in self._trainable.items():
-            _read_shard(parameter.ds_tensor, weights, name, self._ranks)
+            _read_shard(shard_of(parameter), weights, name, self._ranks)
         self.load_master_weights(weights)
         self._gatherer.gather_persistent()
         self._updates = 0
@@ -123,11 +119,6 @@ class Engine:
         gradient, parameter.grad = parameter.grad, None
         self._reducer.add(parameter, gradient.to_dense())
 
-    def _local_state(self, parameter: Any, kind: str) -> Tensor:
-        # Unlike safe_get_local_*, this leaves offloaded state on the host.
-        key = None if kind == WEIGHT else kind
-        return self._zero._get_fp32_opt_state_partition(parameter, False, key)[0].detach()
-
 
 class _Trained(nn.Module):
     """What DeepSpeed sees of a network: the weights to update, and no layers to put its hooks on."""
@@ -140,16 +131,6 @@ class _Trained(nn.Module):
         return network(work)
 
 
-def import_deepspeed(device: torch.device) -> Any:
-    """Call this as late as possible: DeepSpeed prints as it loads."""
-    os.environ["DS_ACCELERATOR"] = device.type
-    if device.type == "cpu":
-        os.environ.setdefault("LOCAL_SIZE", "1")  # or DeepSpeed runs numactl for every bucket of gradients
-    import deepspeed
-
-    return deepspeed
-
-
 def start_engine(
     network: nn.Module,
     parameters: Mapping[str, nn.Parameter],
@@ -159,8 +140,7 @@ def start_engine(
     ranks: Ranks,
 ) -> Engine:
     """Give a weightless network its shards of `weights`, and an optimiser."""
-    deepspeed = import_deepspeed(ranks.device)
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or DeepSpeed would compile it
+    deepspeed = internals.import_deepspeed(ranks.device)
     warnings.filterwarnings("ignore", "`torch.distributed", FutureWarning)  # DeepSpeed's, at every step
     deepspeed.init_distributed(torch.distributed.get_backend())
     dtype = torch.bfloat16 if config["bf16"]["enabled"] else torch.float32
@@ -172,8 +152,8 @@ def start_engine(
     buffers = Buffers.of(config, ranks.size)
 
     for name, parameter in parameters.items():
-        _partition(partitioner, parameter, dtype)
-        _read_shard(parameter.ds_tensor, weights, name, ranks)  # type: ignore[attr-defined]
+        internals.partition(partitioner, parameter, dtype)
+        _read_shard(shard_of(parameter), weights, name, ranks)
     for buffer in network.buffers():
         buffer.data = buffer.data.to(ranks.device)
     if ranks.device.type == "cpu":
@@ -183,26 +163,10 @@ def start_engine(
     started, *_ = deepspeed.initialize(
         model=_Trained(trained), optimizer=_adamw(trained, train), config=own_config, dist_init_required=False
     )
-    if not started.optimizer.offload_optimizer:
-        internals.add_gradients_by_bucket(started.optimizer)
-        internals.take_one_norm(started.optimizer)
-        internals.clip_within_the_update(started.optimizer)
-        internals.update_from_gradients_in_place(started.optimizer)
     engine = Engine(started, network, parameters, buffers, ranks)
     if dtype != torch.float32:
         engine.load_master_weights(weights)
     return engine
-
-
-def _partition(partitioner: Any, parameter: Any, dtype: torch.dtype) -> None:
-    """Turn a meta parameter into a ZeRO-3 one with an unfilled shard.
-
-    `zero.Init` would broadcast each whole tensor first. Here the whole tensor is never touched.
-    """
-    unfilled = torch.empty(parameter.shape, dtype=dtype, device=partitioner.local_device)
-    torch.utils.swap_tensors(parameter, nn.Parameter(unfilled, parameter.requires_grad))
-    partitioner._convert_to_deepspeed_param(parameter)
-    parameter.partition()
 
 
 def _read_shard(shard: Tensor, source: TensorSource, name: str, ranks: Ranks) -> None:
@@ -214,10 +178,10 @@ def _read_shard(shard: Tensor, source: TensorSource, name: str, ranks: Ranks) ->
 
 def _adamw(parameters: list[Any], train: TrainConfig) -> torch.optim.AdamW:
     # With the largest first, the embedding fills a sub-group alone.
-    parameters = sorted(parameters, key=lambda parameter: -parameter.ds_numel)
+    parameters = sorted(parameters, key=lambda parameter: -whole_shape(parameter).numel())
     groups = [
-        {"params": [p for p in parameters if len(p.ds_shape) > 1], "weight_decay": train.weight_decay},
-        {"params": [p for p in parameters if len(p.ds_shape) <= 1], "weight_decay": 0.0},
+        {"params": [p for p in parameters if len(whole_shape(p)) > 1], "weight_decay": train.weight_decay},
+        {"params": [p for p in parameters if len(whole_shape(p)) <= 1], "weight_decay": 0.0},
     ]
     filled = [group for group in groups if group["params"]]
     return torch.optim.AdamW(filled, lr=train.lr, betas=train.betas, eps=train.eps, fused=True)

@@ -6,10 +6,9 @@ changed afterwards.
 
 import errno
 import json
-import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +22,7 @@ from safetensors.numpy import load_file, save
 
 from dstrain.config.experts import LIBRARY_MARKER
 from dstrain.config.loading import read_yaml
-from dstrain.errors import DstrainError, UserError, did_you_mean, first_line
+from dstrain.errors import DstrainError, UserError, did_you_mean, explaining_os_error, first_line
 from dstrain.runs.folder import RunFolder
 from dstrain.runs.lock import live_holder
 from dstrain.storage import atomic
@@ -121,15 +120,9 @@ class Library:
         self.check_place()
         if self.exists():
             return
-        draft = atomic.partial_path(self.path / LIBRARY_MARKER)
-        try:
+        with explaining_os_error(f"Cannot write to the library {self.path}", UserError):
             self.path.mkdir(parents=True, exist_ok=True)
-            atomic.write_json(draft, manifest.model_dump())
-            with suppress(FileExistsError):
-                os.link(draft, self.path / LIBRARY_MARKER)  # unlike a rename this fails if the name exists
-            draft.unlink()
-        except OSError as error:
-            raise UserError(f"Cannot write to the library {self.path}: {error.strerror}.") from None
+            atomic.create_json(self.path / LIBRARY_MARKER, manifest.model_dump())
 
     def check_place(self) -> None:
         """Refuse to make a library of a folder that holds something else."""
@@ -178,10 +171,8 @@ class Library:
                 raise UserError(f"The expert {name!r} is being trained by {holder}. End that job first.")
         for name in names:
             for folder in filter(Path.exists, (self.run(name).path, self.folder(name))):
-                try:
+                with explaining_os_error(f"Cannot remove {folder}", UserError):
                     atomic.discard(folder)
-                except OSError as error:
-                    raise UserError(f"Cannot remove {folder}: {error.strerror}.") from None
 
     def _no_such(self, name: str) -> UserError:
         names = [expert.name for expert in self.experts()]

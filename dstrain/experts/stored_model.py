@@ -8,7 +8,7 @@ from typing import Any
 from dstrain.config.schema import anchor
 from dstrain.errors import UserError
 from dstrain.experts.library import BaseRecord, Kind
-from dstrain.models.adapters.files import Adapter, check_adapter, saved_adapter
+from dstrain.models.adapters.files import Adapter, saved_adapter
 from dstrain.models.adapters.lora import Lora
 from dstrain.models.hf.architecture import load_architecture
 from dstrain.models.hf.export_info import ExportInfo, read_export_info
@@ -99,7 +99,7 @@ class StoredModel:
                 f"from the weights that {self._base_name()} had."
             )
         if self.adapter:
-            check_adapter(self.adapter, pretrained.model, self.name)
+            self.adapter.check_fit(pretrained.model, self.name)
         else:
             check_alike(self.name, self.whole_weights(), pretrained.base.name, pretrained.meta_model.weights)
 

@@ -16,7 +16,6 @@ from dstrain.experts.library import Expert, ExpertExists
 from dstrain.experts.outcome import LibraryOutcome
 from dstrain.experts.retrieval import key_text, sample
 from dstrain.experts.specs import ExpertSpecs
-from dstrain.runs.base_model import base_files, base_meta_model
 from dstrain.runs.export import export_checkpoint
 from dstrain.runs.lock import InUse
 from dstrain.scheduler.preemption import requeue
@@ -50,8 +49,7 @@ class LibraryTrainer:
 
     def __init__(self, specs: ExpertSpecs, ranks: Ranks) -> None:
         self.specs, self.library, self.ranks = specs, specs.library, ranks
-        config = specs.whole.config
-        self.meta_model = base_meta_model(config, specs.whole.method, base_files(config.model))
+        self.meta_model = specs.whole.meta_model()
         self.train_module: TrainModule | None = None
         self.embedder: Embedder | None = None
         """On rank 0, once there is something to train."""
@@ -97,10 +95,7 @@ class LibraryTrainer:
 
     def _mention_other_data(self, finished: list[str]) -> None:
         def differs(name: str) -> bool:
-            return self.library.expert(name).data not in (
-                None,
-                self.specs.spec(name).train.fingerprint,
-            )
+            return self.library.expert(name).data not in (None, self.specs.spec(name).train.fingerprint)
 
         if stale := list(filter(differs, finished)):
             log.warning(

@@ -32,11 +32,10 @@ def evaluate_rows(replicas: Replicas, values: dict[str, Any]) -> dict[str, Any]:
         return list(zip(answers, examples, strict=True))
 
     chosen = [expert for own in questions.values() for expert in replicas.choose_experts(own)]
-    rows, comparison = (
-        _score_all_experts(replicas, settings, chosen, answered_by)
-        if settings.all_experts
-        else (answered_by(chosen), {})
-    )
+    if settings.all_experts:
+        rows, comparison = _score_all_experts(replicas, settings, chosen, answered_by)
+    else:
+        rows, comparison = answered_by(chosen), {}
     if not replicas.is_main:
         return {}
     if settings.output:

@@ -20,7 +20,6 @@ from dstrain.experts.retrieval import Router
 from dstrain.experts.stored_model import PretrainedBase, StoredModel
 from dstrain.inference.model import Model, load_folder, method_of
 from dstrain.methods.base import Method, Request
-from dstrain.models.adapters.files import check_adapter
 from dstrain.models.adapters.swapping import AdapterSlot
 from dstrain.models.hf.architecture import Architecture
 from dstrain.models.hf.export_format import saved_heads
@@ -90,9 +89,12 @@ class Experts:
         if not expert.adapter or is_trimmed or saved_heads(folder):
             return load_folder(expert.name, self._device, self._dtype)
         network, slot = self._base
-        check_adapter(expert.adapter, network.model, expert.name)
+        method = self._method(expert, folder, network.architecture)
+        if type(method).prepare_network is not Method.prepare_network:  # it would change the shared network
+            return load_folder(expert.name, self._device, self._dtype)
+        expert.adapter.check_fit(network.model, expert.name)
         slot.put(expert.adapter)
-        return Model(self._method(expert, folder, network.architecture), network)
+        return Model(method, network)
 
     @cached_property
     def _base(self) -> tuple[Network, AdapterSlot]:

@@ -46,7 +46,9 @@ def _mergeable_model(merger: Merger, precision: str) -> tuple[Model, Callable[[W
     else:
         bare = merger.pretrained.meta_model.network.architecture
         files = open_weights(base.name, base.revision)
-        network = build_meta_model(bare, files, method.heads).replica(*placement(None, precision))
+        network = build_meta_model(bare, files, method.heads, prepare=method.prepare_network).replica(
+            *placement(None, precision)
+        )
     slot, parameters = AdapterSlot(network.model), network.weights()
 
     @torch.no_grad()

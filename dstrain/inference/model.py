@@ -69,7 +69,9 @@ def load_folder(name: str, device: torch.device, dtype: torch.dtype) -> Model:
     if saved and info and info.base_fingerprint not in (None, files.fingerprint):
         log.warning(f"The base model of the adapter {name} no longer has the weights that it was trained on.")
     adapter = saved.config if isinstance(saved, Bottlenecks) else None  # LoRA is folded in
-    meta_model = build_meta_model(architecture, files, method.heads, adapter=adapter, new_heads=False)
+    meta_model = build_meta_model(
+        architecture, files, method.heads, adapter=adapter, new_heads=False, prepare=method.prepare_network
+    )
     if info and info.kept_ids:
         meta_model.network.vocabulary.kept = torch.tensor(info.kept_ids)
     return Model(method, meta_model.replica(device, dtype))

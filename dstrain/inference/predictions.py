@@ -8,7 +8,7 @@ from typing import Any
 
 from dstrain.config.data import Source
 from dstrain.data.reading import read_examples
-from dstrain.errors import DstrainError, UserError
+from dstrain.errors import UserError, explaining_os_error
 from dstrain.inference.replicas import Replicas
 from dstrain.storage import atomic
 
@@ -21,11 +21,9 @@ def check_writable(path: Path) -> None:
 
 
 def write_rows(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
-    try:
+    with explaining_os_error(f"Cannot write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         atomic.write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
-    except OSError as error:
-        raise DstrainError(f"Cannot write {path}: {error.strerror or error}.") from None
 
 
 def answer_rows(replicas: Replicas, source: dict[str, Any], output: str | None) -> list[dict[str, Any]]:

@@ -181,25 +181,19 @@ def cap_in_place(logits: Tensor, softcap: float) -> Tensor:
 
 
 def eager(
-    logits: Tensor,
-    targets: Tensor,
-    target_weights: Tensor,
-    uniform_weights: Tensor,
-    softcap: float | None = None,
+    logits: Tensor, targets: Tensor, on_target: Tensor, uniform: Tensor, softcap: float | None = None
 ) -> Tensor:
     block = max(1, _CACHED_LOGITS // logits.shape[1] if logits.is_cpu else len(logits))
-    blocks = zip(
-        *(part.split(block) for part in (logits, targets, target_weights, uniform_weights)), strict=True
-    )
-    return torch.cat([_block_loss(x, y, on_target, uniform, softcap) for x, y, on_target, uniform in blocks])
+    blocks = zip(*(part.split(block) for part in (logits, targets, on_target, uniform)), strict=True)
+    return torch.cat([_block_loss(x, y, target, even, softcap) for x, y, target, even in blocks])
 
 
 def _block_loss(
-    logits: Tensor, targets: Tensor, target_weights: Tensor, uniform_weights: Tensor, softcap: float | None
+    logits: Tensor, targets: Tensor, on_target: Tensor, uniform: Tensor, softcap: float | None
 ) -> Tensor:
     work = logits.to(torch.promote_types(logits.dtype, torch.float32))
     slope = cap_in_place(work, softcap) if softcap else None
-    targets, on_target, uniform = targets[:, None], target_weights[:, None], uniform_weights[:, None]
+    targets, on_target, uniform = targets[:, None], on_target[:, None], uniform[:, None]
     work -= work.amax(1, keepdim=True)
     expected_logit = on_target * work.gather(1, targets) + uniform * work.mean(1, keepdim=True)
     partition = work.exp_().sum(1, keepdim=True)
@@ -210,17 +204,13 @@ def _block_loss(
 
 
 def launch(
-    logits: Tensor,
-    targets: Tensor,
-    target_weights: Tensor,
-    uniform_weights: Tensor,
-    softcap: float | None = None,
+    logits: Tensor, targets: Tensor, on_target: Tensor, uniform: Tensor, softcap: float | None = None
 ) -> Tensor:
     from dstrain.kernels.cross_entropy_triton import launch_options, row_loss_kernel  # needs triton
 
     rows, vocabulary = logits.shape
     losses = logits.new_empty(rows, dtype=torch.float32)
-    labels = (targets.contiguous(), target_weights.float().contiguous(), uniform_weights.float().contiguous())
+    labels = (targets.contiguous(), on_target.float().contiguous(), uniform.float().contiguous())
     if rows:
         options = launch_options(vocabulary, softcap)
         with device_of(logits):

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dstrain.kernels.simulation import simulated
+
 _LEAST_SIDE = 128
 """Below this, oneDNN's set-up for a new shape costs more than it saves."""
 _WIDENED_AT_ONCE = 1 << 22
@@ -15,14 +17,14 @@ _WIDENED_AT_ONCE = 1 << 22
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` for matrices, outside autograd."""
     is_cpu_fp32 = rows.device.type == "cpu" and rows.dtype == torch.float32
-    if is_cpu_fp32 and min(*rows.shape, len(weight)) >= _LEAST_SIDE and prefers_onednn():
+    if is_cpu_fp32 and min(*rows.shape, len(weight)) >= _LEAST_SIDE and has_faster_route(rows.dtype):
         return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     return stock_linear(rows, weight, bias)
 
 
 def stock_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Without oneDNN's copy of the weight, so it suits a vocabulary head."""
-    if not (rows.is_cpu and rows.dtype == torch.bfloat16 and lacks_bf16()):
+    if not (rows.is_cpu and rows.dtype == torch.bfloat16 and has_faster_route(rows.dtype)):
         return F.linear(rows, weight, bias)
     wide, output = rows.float(), rows.new_empty(len(rows), len(weight))
     size = max(1, _WIDENED_AT_ONCE // max(1, weight.shape[1]))
@@ -32,7 +34,7 @@ def stock_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
 
 
 def has_faster_route(dtype: torch.dtype) -> bool:
-    return lacks_bf16() if dtype == torch.bfloat16 else prefers_onednn()
+    return not simulated.fake_matmuls and (lacks_bf16() if dtype == torch.bfloat16 else prefers_onednn())
 
 
 @cache

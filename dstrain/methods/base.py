@@ -18,7 +18,9 @@ from dstrain.data.tokens import Layout, Tokens
 from dstrain.distributed.ranks import Ranks
 from dstrain.engine.hvp import ShardedHvp
 from dstrain.errors import UserError
-from dstrain.models.hf.architecture import Architecture, Family
+from dstrain.models.hf.architecture import Architecture
+from dstrain.models.hf.model_types import Family
+from dstrain.models.network import Network
 
 
 class Term(NamedTuple):
@@ -137,6 +139,12 @@ class Method(ABC):
     def heads(self) -> Mapping[str, nn.Module]:
         """Modules to train, save and export along with the model. They become `network.heads`."""
         return {}
+
+    def prepare_network(self, network: Network) -> None:  # noqa: B027
+        """Change the network before it has weights, in training, in inference and in `plan`.
+
+        For example, call `network.use_pattern` or `network.grow_vocabulary`. New modules belong in `heads`.
+        """
 
     @property
     def needs_reference(self) -> bool:

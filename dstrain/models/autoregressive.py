@@ -22,7 +22,9 @@ from dstrain.kernels.divergence import Head, cross_entropy_and_divergence
 from dstrain.kernels.sdpa import without_cudnn_attention
 from dstrain.models.attention.packing import Packing
 from dstrain.models.hf.architecture import Architecture
+from dstrain.models.hf.model_types import model_type_of
 from dstrain.models.network import Network
+from dstrain.storage.tensors import Renamed, TensorSource
 
 log = logging.getLogger(__name__)
 
@@ -54,9 +56,18 @@ class AutoregressiveNetwork(Network):
         self.packs = self.obstacle(architecture) is None
 
     @classmethod
-    @abstractmethod
     def obstacle(cls, architecture: Architecture) -> str | None:
         """Why the model must take the plain path, if it must."""
+        config = architecture.config
+        if model_type_of(config).family != architecture.family:
+            return f"packing has not been shown to leave a {config.model_type} model's results unchanged"
+        return (
+            "its attention is not causal" if getattr(config, "use_bidirectional_attention", False) else None
+        )
+
+    @classmethod
+    def attention_for(cls, architecture: Architecture) -> str | None:
+        return None if cls.obstacle(architecture) else cls.packed_attention
 
     @classmethod
     def check(cls, architecture: Architecture) -> None:
@@ -204,3 +215,14 @@ def perturbing(
     finally:
         for handle in handles:
             handle.remove()
+
+
+def add_reference(network: Any, weights: TensorSource) -> tuple[dict[str, nn.Parameter], TensorSource]:
+    """Give a weightless network its `reference`. Returns the copy's parameters, and where to read them.
+
+    They are frozen, so no checkpoint holds them, and every start reads them from the base model again.
+    """
+    copy = network.weightless_copy()
+    network.reference = Frozen(copy)
+    own_names = {f"reference.{name}": name for name in copy.weights()}
+    return {name: copy.get_parameter(own) for name, own in own_names.items()}, Renamed(weights, own_names)

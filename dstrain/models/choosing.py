@@ -1,7 +1,6 @@
 """Choose or score a token at each position, from a chunk of logits at a time."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 import numpy as np
 import torch
@@ -61,34 +60,28 @@ class TokenChooser:
         `prompt` is the index of each position's prompt. The token is the likeliest one, or with a
         temperature the one at the quantile in `draws`.
         """
-        return self._network.through_head(hidden, partial(self._choose, prompt, temperature, draws))
 
-    def _choose(
-        self,
-        prompt: Tensor,
-        temperature: float,
-        draws: Tensor | None,
-        features: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
-        if self._rows is not None:
-            weight, bias = weight[self._rows], None if bias is None else bias[self._rows]
-        columns, scores = [], []
-        for rows, logits in _chunks(features, weight, bias):
-            for banned in self._banned:
-                logits[:, banned] = -torch.inf
-            if self._foreign is not None:
-                first_extra = len(weight) - self._foreign.shape[1]
-                logits[:, first_extra:].masked_fill_(self._foreign[prompt[rows]], -torch.inf)
-            highest, column = logits.max(1, keepdim=True)
-            logits -= highest
-            if draws is not None:
-                cumulative = (logits / temperature).softmax(1).cumsum(1)
-                # A quantile in (0, 1] never lands on a token of probability zero.
-                column = torch.searchsorted(cumulative, (1 - draws[rows, None]).float() * cumulative[:, -1:])
-            columns.append(column.squeeze(1))
-            scores.append(logits.gather(1, column).squeeze(1) - logits.exp_().sum(1).log())
-            del logits  # or two chunks would be alive during the next matmul
-        chosen = torch.cat(columns)
-        return chosen if self._ids is None else self._ids[chosen], torch.cat(scores)
+        def choose(features: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+            if self._rows is not None:
+                weight, bias = weight[self._rows], None if bias is None else bias[self._rows]
+            columns, scores = [], []
+            for rows, logits in _chunks(features, weight, bias):
+                for banned in self._banned:
+                    logits[:, banned] = -torch.inf
+                if self._foreign is not None:
+                    first_extra = len(weight) - self._foreign.shape[1]
+                    logits[:, first_extra:].masked_fill_(self._foreign[prompt[rows]], -torch.inf)
+                highest, column = logits.max(1, keepdim=True)
+                logits -= highest
+                if draws is not None:
+                    cumulative = (logits / temperature).softmax(1).cumsum(1)
+                    # A quantile in (0, 1] never lands on a token of probability zero.
+                    quantile = (1 - draws[rows, None]).float() * cumulative[:, -1:]
+                    column = torch.searchsorted(cumulative, quantile)
+                columns.append(column.squeeze(1))
+                scores.append(logits.gather(1, column).squeeze(1) - logits.exp_().sum(1).log())
+                del logits  # or two chunks would be alive during the next matmul
+            chosen = torch.cat(columns)
+            return chosen if self._ids is None else self._ids[chosen], torch.cat(scores)
+
+        return self._network.through_head(hidden, choose)

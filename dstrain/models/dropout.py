@@ -5,16 +5,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_DEVICE = "cpu"
+from dstrain.kernels.simulation import simulated
+
 _LEVELS = 1 << 16
 """Each element gets 16 random bits, so a rate is rounded to a multiple of 1 / 65,536."""
 
 
 def is_quicker(states: Tensor) -> bool:
     """A compiled layer draws its masks within its own kernels."""
-    return (
-        states.device.type == _DEVICE and states.dtype == torch.float32 and not torch.compiler.is_compiling()
-    )
+    is_cpu_fp32 = states.is_cpu and states.dtype == torch.float32
+    return is_cpu_fp32 and not (torch.compiler.is_compiling() or simulated.device)
 
 
 def drop(states: Tensor, rate: float) -> Tensor:

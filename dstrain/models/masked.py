@@ -1,12 +1,11 @@
 """The BERT family."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
@@ -14,27 +13,10 @@ from dstrain.distributed.devices import to_device
 from dstrain.errors import UserError
 from dstrain.models.attention.packed import Attention
 from dstrain.models.attention.packing import Packing
+from dstrain.models.attention.patterns import FULL
 from dstrain.models.hf.architecture import Architecture
+from dstrain.models.hf.model_types import model_type_of, types_in
 from dstrain.models.network import Network
-
-
-def _roberta_features(model: Any, hidden: Tensor) -> Tensor:
-    return model.lm_head.layer_norm(F.gelu(model.lm_head.dense(hidden)))
-
-
-class _Parts(NamedTuple):
-    features: Callable[[Any, Tensor], Tensor]
-    layers: str = "encoder.layer"
-    final_norm: str | None = None
-
-
-_PARTS = {
-    "bert": _Parts(lambda model, hidden: model.cls.predictions.transform(hidden)),
-    "modernbert": _Parts(lambda model, hidden: model.head(hidden), "layers", "final_norm"),
-    "roberta": _Parts(_roberta_features),
-    "xlm-roberta": _Parts(_roberta_features),
-    "xlm-roberta-xl": _Parts(_roberta_features, final_norm="encoder.LayerNorm"),
-}
 
 
 class EncoderPass(NamedTuple):
@@ -55,22 +37,21 @@ def pack(spans: Sequence[np.ndarray], device: torch.device) -> tuple[Tensor, Pac
 
 class MaskedNetwork(Network):
     auto_class = transformers.AutoModelForMaskedLM
+    pattern = FULL
 
     @classmethod
     def check(cls, architecture: Architecture) -> None:
-        if architecture.config.model_type not in _PARTS:
+        if model_type_of(architecture.config).family != "masked":
             raise UserError(
                 f"{architecture.name} is a {architecture.config.model_type} model. "
-                f"The masked LMs that dstrain can train are: {', '.join(_PARTS)}."
+                f"The masked LMs that dstrain can train are: {', '.join(types_in('masked'))}."
             )
 
     def __init__(self, architecture: Architecture, model: Any, heads: Mapping[str, nn.Module]) -> None:
         super().__init__(architecture, model, heads)
-        self._parts = _PARTS[architecture.config.model_type]
-        last_attention = getattr(self._layers[-1], "attention", None)
-        self._narrows = last_attention is not None
-        if last_attention is not None:
-            last_attention.register_forward_hook(_only_wanted, with_kwargs=True)
+        self._narrows = self.model_type.residual_in_attention
+        if self._narrows:
+            self._layers[-1].attention.register_forward_hook(_only_wanted, with_kwargs=True)
 
     def encode(self, ids: Tensor, packing: Packing, attention: Attention | None = None) -> Tensor:
         """[tokens] -> [tokens, width], each span as if it were alone unless `attention` says otherwise."""
@@ -82,26 +63,26 @@ class MaskedNetwork(Network):
         [last] = deque(zip(*walks, strict=True), maxlen=1)
         return list(last)
 
-    def features(self, hidden: Tensor) -> Tensor:
-        return self._parts.features(self.model, hidden)
-
     @property
     def _layers(self) -> Any:
-        return self.model.base_model.get_submodule(self._parts.layers)
+        return self.model.base_model.get_submodule(self.model_type.layers)
 
     def _walk(self, one: EncoderPass) -> Iterator[Tensor]:
         """What the stock encoder does, with a pause after its table, its embeddings and each layer."""
+        if one.attention and self.pattern != FULL:
+            raise UserError("This method has an attention of its own, so it cannot take an AttentionPattern.")
         base = self.model.base_model
         positions = to_device(one.packing.position + self.architecture.first_position, self.device)[None]
         yield (hidden := self.model.get_input_embeddings()(self.vocabulary.rows(one.ids)[None]))
         rotary: Any = getattr(base, "rotary_emb", None)
         places = {} if rotary else {"position_ids": positions}
-        yield (hidden := base.embeddings(inputs_embeds=hidden, **places))
+        yield (hidden := base.embeddings(input_ids=None, inputs_embeds=hidden, **places))
         kinds = set(self.architecture.config.layer_types) if rotary else ()
         rotations = {kind: rotary(hidden, positions, kind) for kind in kinds}
         layers = list(self._layers)
+        shared: dict[str, Any] = {"packing": one.packing, "pattern": self.pattern, "attention": one.attention}
         for layer in layers:
-            options: dict[str, Any] = {"packing": one.packing, "attention": one.attention}
+            options = dict(shared)
             if rotary:
                 options["position_embeddings"] = rotations[layer.attention_type]
             if layer is layers[-1] and self._narrows and one.wanted is not None:
@@ -109,7 +90,7 @@ class MaskedNetwork(Network):
             yield (hidden := layer(hidden, **options))
         if one.wanted is not None and not self._narrows:
             hidden = hidden.index_select(1, one.wanted)
-        final_norm = self._parts.final_norm
+        final_norm = self.model_type.final_norm
         yield (base.get_submodule(final_norm)(hidden) if final_norm else hidden).squeeze(0)
 
 

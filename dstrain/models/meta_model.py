@@ -12,7 +12,7 @@ from torch import nn
 from dstrain.config.adapter import AdapterConfig
 from dstrain.errors import UserError
 from dstrain.models.adapters.bottleneck import Bottlenecks, add_bottlenecks
-from dstrain.models.adapters.files import Adapter, check_adapter, saved_adapter
+from dstrain.models.adapters.files import Adapter, saved_adapter
 from dstrain.models.adapters.lora import FoldedWeights, Lora, add_lora
 from dstrain.models.causal import CausalNetwork
 from dstrain.models.hf.architecture import Architecture
@@ -24,6 +24,7 @@ from dstrain.models.masked import MaskedNetwork
 from dstrain.models.meta_device import materialise, on_meta_device
 from dstrain.models.network import Network
 from dstrain.models.seq2seq import Seq2SeqNetwork
+from dstrain.models.vocabulary import GrownWeights
 from dstrain.storage.tensors import Overlay, Renamed, TensorSource, read_whole
 
 log = logging.getLogger(__name__)
@@ -58,6 +59,7 @@ def build_meta_model(
     dropout: float | None = None,
     adapter: AdapterConfig | None = None,
     new_heads: bool = True,
+    prepare: Callable[[Network], None] = lambda network: None,
 ) -> MetaModel:
     """The network with its starting weights: those in `files`, or random ones if there are none.
 
@@ -83,11 +85,15 @@ def build_meta_model(
         stored = match_weights(model, files, architecture.name)
         model_weights = Renamed(files, {f"model.{name}": key for name, key in stored.items()})
     if saved := saved_adapter(architecture.folder, architecture.name) if files else None:
-        check_adapter(saved, model, architecture.name)
+        saved.check_fit(model, architecture.name)
     model_weights = _adapted(model, model_weights, adapter, saved, seed)
     network = network_class(architecture, model, dict(heads.items()))
 
-    weights = Overlay(model_weights, _head_weights(heads, architecture, files is not None, seed, new_heads))
+    head_weights = _head_weights(heads, architecture, files is not None, seed, new_heads)
+    weights: TensorSource = Overlay(model_weights, head_weights)
+    prepare(network)
+    if model.config.vocab_size > architecture.config.vocab_size:
+        weights = GrownWeights(weights, network.vocabulary_weights(), model.config.vocab_size)
     buffers = {name: buffer for name, buffer in network.named_buffers() if name in weights.shapes}
     for name, buffer in buffers.items():
         buffer.copy_(read_whole(weights, name))

@@ -11,9 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dstrain.engine.internals import is_partitioned
+from dstrain.errors import UserError
 from dstrain.kernels.cross_entropy import linear_cross_entropy
 from dstrain.models.attention import packed
+from dstrain.models.attention.patterns import CAUSAL, AttentionPattern
 from dstrain.models.hf.architecture import Architecture
+from dstrain.models.hf.model_types import model_type_of
 from dstrain.models.meta_device import parameter_aliases
 from dstrain.models.vocabulary import Vocabulary
 
@@ -40,13 +44,17 @@ class Network(nn.Module, ABC):
 
     auto_class: ClassVar[Any]
     """The transformers class that builds and loads this family."""
+    packed_attention: ClassVar[str] = packed.IMPLEMENTATION
+    """The name under which the family's packed attention is registered with transformers."""
+    pattern = CAUSAL
+    """Which tokens of its example each token attends to. `use_pattern` changes it."""
     packs = True
     """False for a model that takes padded batches, and gives whole logits."""
 
     def __init__(self, architecture: Architecture, model: Any, heads: Mapping[str, nn.Module]) -> None:
         super().__init__()
         self.architecture = architecture
-        self.model = model
+        self.model, self.model_type = model, model_type_of(architecture.config)
         self.heads = nn.ModuleDict(heads)
         self.vocabulary = Vocabulary()
         output = model.get_output_embeddings()
@@ -61,11 +69,26 @@ class Network(nn.Module, ABC):
     @classmethod
     def attention_for(cls, architecture: Architecture) -> str | None:
         """The attention to build the model with, by its name in transformers. None is the model's own."""
-        return packed.IMPLEMENTATION
+        return cls.packed_attention
 
-    @abstractmethod
     def features(self, hidden: Tensor) -> Tensor:
         """From the backbone's last states to the input of the vocabulary head."""
+        return self.model_type.head(self.model, hidden)
+
+    def use_pattern(self, pattern: AttentionPattern) -> None:
+        """Attend by `pattern` in every layer from now on. A layer's own sliding window still applies."""
+        if not self.packs or self.model_type.family == "seq2seq":
+            raise UserError(
+                f"{self.architecture.name} takes no AttentionPattern: it is no packed masked or causal LM."
+            )
+        self.pattern = pattern
+
+    def grow_vocabulary(self, size: int) -> None:
+        """Give the embedding and the head at least `size` rows. New rows start as the mean of the old."""
+        if size > self.model.config.vocab_size:
+            self.model.config.vocab_size = size
+            for table in map(self.get_parameter, self.vocabulary_weights()):
+                table.data = table.new_empty(size, *table.shape[1:])
 
     def forward(self, work: Callable[[], Result]) -> Result:
         """The engine gathers weights only during this call, so all use of the layers goes inside `work`."""
@@ -78,7 +101,7 @@ class Network(nn.Module, ABC):
     @property
     def is_sharded(self) -> bool:
         """Whether other ranks must run the same passes, since each holds a part of the weights."""
-        return hasattr(next(self.parameters()), "ds_tensor") and torch.distributed.get_world_size() > 1
+        return is_partitioned(next(self.parameters())) and torch.distributed.get_world_size() > 1
 
     def weights(self) -> dict[str, nn.Parameter]:
         """Each parameter once. A tied one has the name under which transformers would save it."""

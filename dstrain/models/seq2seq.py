@@ -9,25 +9,11 @@ from dstrain.models.attention import t5
 from dstrain.models.attention.packing import Packing
 from dstrain.models.attention.t5 import BiasedAttention
 from dstrain.models.autoregressive import AutoregressiveNetwork, Padded, Perturbation, Predictions, perturbing
-from dstrain.models.hf.architecture import Architecture
-
-PACKED_TYPES = ("mt5", "t5")
-"""The tests compare each of these, packed, with its own forward pass on one example at a time."""
 
 
 class Seq2SeqNetwork(AutoregressiveNetwork):
     auto_class = transformers.AutoModelForSeq2SeqLM
-
-    @classmethod
-    def obstacle(cls, architecture: Architecture) -> str | None:
-        model_type = architecture.config.model_type
-        if model_type not in PACKED_TYPES:
-            return f"packing has not been shown to leave a {model_type} model's results unchanged"
-        return None
-
-    @classmethod
-    def attention_for(cls, architecture: Architecture) -> str | None:
-        return None if cls.obstacle(architecture) else t5.IMPLEMENTATION
+    packed_attention = t5.IMPLEMENTATION
 
     def encode(self, embeddings: Tensor, packing: Packing) -> Tensor:
         """[tokens, width] -> [tokens, width], each source as if it were alone."""
@@ -37,11 +23,6 @@ class Seq2SeqNetwork(AutoregressiveNetwork):
         """As `encode`, for targets. Each sees its own past, and its own span of `encoded`."""
         attention = t5.across(packing, sources)
         return _run_stack(self.model.decoder, embeddings, packing, encoded[None], attention)
-
-    def features(self, hidden: Tensor) -> Tensor:
-        config = self.architecture.config
-        rescales = config.model_type == "t5" and config.scale_decoder_outputs
-        return hidden * config.d_model**-0.5 if rescales else hidden
 
     def packed_states(self, batch: Predictions, perturb: Perturbation | None) -> Tensor:
         sources = Packing([len(ids) for ids in batch.sources], self.device)

@@ -1,5 +1,6 @@
 """Training on part of the vocabulary, and putting the whole back."""
 
+import math
 from collections.abc import Collection
 from functools import partial
 
@@ -54,9 +55,7 @@ class TrimmedWeights:
         wanted = self._kept[first:end].astype(np.int64)
         width = int(np.prod(self.shapes[name][1:]))
         pieces = [torch.empty(0, width)]
-        for block in np.unique(
-            wanted // _BLOCK_ROWS
-        ):  # the rows between kept ones are read a block at a time
+        for block in np.unique(wanted // _BLOCK_ROWS):  # one read for each, gaps included
             rows = wanted[wanted // _BLOCK_ROWS == block]
             stored = self._source.read(name, int(rows[0]) * width, int(rows[-1] + 1) * width)
             pieces.append(stored.view(-1, width)[torch.from_numpy(rows - rows[0])])
@@ -85,3 +84,27 @@ class RestoredWeights:
         rows = torch.from_numpy(self._kept[low:high].astype(np.int64) - first)
         table[rows] = self._trained.read(name, low * width, high * width).view(-1, width).float()
         return table
+
+
+class GrownWeights:
+    """`source` with `size` rows in the named tables. Each new row is the mean of the old ones."""
+
+    def __init__(self, source: TensorSource, tables: Collection[str], size: int) -> None:
+        self._source = source
+        self.shapes = {**source.shapes, **{name: (size, *source.shapes[name][1:]) for name in tables}}
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        if stop <= math.prod(self._source.shapes[name]):
+            return self._source.read(name, start, stop)
+        return read_by_rows(self.shapes[name], start, stop, partial(self._rows, name))
+
+    def _rows(self, name: str, first: int, end: int) -> Tensor:
+        old, width = self._source.shapes[name][0], math.prod(self.shapes[name][1:])
+
+        def stored(low: int, high: int) -> Tensor:
+            return (
+                self._source.read(name, min(low, old) * width, min(high, old) * width).float().view(-1, width)
+            )
+
+        mean = sum(stored(low, low + _BLOCK_ROWS).sum(0) for low in range(0, old, _BLOCK_ROWS)) / old
+        return torch.cat([stored(first, end), mean + torch.zeros(end - max(first, old), width)])

@@ -5,14 +5,12 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dstrain.models.attention import t5
-from dstrain.models.attention.packing import Packing
+from dstrain.kernels.simulation import simulated
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
@@ -28,9 +26,12 @@ def fake_matmuls() -> Iterator[None]:
         "addmm": lambda bias, left, right, **scales: _product(left, right),
         "addmm_": lambda total, left, right, **scales: total,
     }
-    detours: dict[str, Any] = dict.fromkeys(["prefers_onednn", "lacks_bf16"], lambda: False)
-    with _kernels("CPU", kernels), mock.patch.multiple("dstrain.kernels.matmul", **detours):
-        yield
+    simulated.fake_matmuls = True
+    try:
+        with _kernels("CPU", kernels):
+            yield
+    finally:
+        simulated.fake_matmuls = False
 
 
 @contextmanager
@@ -71,20 +72,17 @@ def fake_fused_ops(device: str, dtype: torch.dtype = torch.bfloat16) -> Iterator
         additive = attn_mask if attn_mask is None else attn_mask.to(query.dtype)
         return _FusedAttention.apply(query, key, value, additive)
 
-    def in_rows(packing: Packing) -> bool:
-        return device != "cpu" or packing.longest < t5.LONG_EXAMPLE
-
     def drop(states: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         return _FusedDropout.apply(states) if training and p else states
 
-    with (
-        mock.patch.object(F, "scaled_dot_product_attention", attend),
-        mock.patch.object(F, "dropout", F.dropout if device == "cpu" and dtype != torch.float32 else drop),
-        mock.patch("dstrain.models.dropout._DEVICE", None),
-        mock.patch("dstrain.models.attention.packed.LONG_EXAMPLE", math.inf),
-        mock.patch.object(t5, "_prefers_rows", in_rows),
-    ):
+    # Stock models call these two directly, also when a checkpointed layer runs again outside any mode.
+    real = F.scaled_dot_product_attention, F.dropout, simulated.device
+    fake = attend, F.dropout if device == "cpu" and dtype != torch.float32 else drop, device
+    try:
+        F.scaled_dot_product_attention, F.dropout, simulated.device = fake  # type: ignore[assignment]
         yield scores
+    finally:
+        F.scaled_dot_product_attention, F.dropout, simulated.device = real
 
 
 class _FusedAttention(torch.autograd.Function):

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from dstrain.data.batches import MicroBatch
 from dstrain.data.tokens import Tokens
+from dstrain.engine.internals import whole_shape
 from dstrain.methods.base import Method
 from dstrain.models.network import Network, VocabularyHead
 
@@ -28,7 +29,7 @@ class FlopCounter:
         for module in network.modules():
             if isinstance(module, nn.Linear | Conv1D | VocabularyHead):
                 weight: Any = module.weight
-                size = math.prod(getattr(weight, "ds_shape", weight.shape))
+                size = whole_shape(weight).numel()
                 count = partial(self._count, size, weight.requires_grad)
                 self._hooks.append(module.register_forward_pre_hook(count))
 

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from dstrain.engine.units import gather_units
+from dstrain.engine.units import gather_units, unit_of_each_weight
 from dstrain.errors import first_line
+from dstrain.models.autoregressive import add_reference
 from dstrain.models.network import Network
-from dstrain.models.reference import add_reference
 from dstrain.planning.fake_ops import fake_fused_ops, fake_meta_values
 from dstrain.planning.flops import FlopCounter
 from dstrain.planning.synthetic import synthetic_meta_model
@@ -107,7 +107,7 @@ def _run(workload: Workload, network: Network, footprint: Footprint, dtype: torc
     method, batch = workload.spec.method, workload.batch
     counted = {weight.untyped_storage()._cdata: weight for weight in network.parameters()}
 
-    unit_of: dict[int, list[Any]] = {}
+    unit_of = unit_of_each_weight(network)
     used: list[list[Any]] = []
     saved: list[list[Any]] = []
 
@@ -131,8 +131,6 @@ def _run(workload: Workload, network: Network, footprint: Footprint, dtype: torc
         footprint.layers[-1] += footprint.kept
 
     for module, weights in gather_units(network).items():
-        unit = [weight for weight in weights if id(weight) not in unit_of]
-        unit_of |= {id(weight): unit for weight in unit}
         module.register_forward_pre_hook(partial(gather, weights))
     for module in network.modules():
         if isinstance(module, GradientCheckpointingLayer):

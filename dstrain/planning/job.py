@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from dstrain.config.schema import Config
-from dstrain.engine.ds_config import Buffers, DeepSpeedConfig, ds_config_for
+from dstrain.engine.ds_config import Buffers, DeepSpeedConfig
 from dstrain.planning.footprint import Footprint, trace
 from dstrain.planning.workload import Workload
 from dstrain.scheduler.site import Site
@@ -76,8 +76,7 @@ class PlannedJob:
 
     @cached_property
     def _ds_config(self) -> DeepSpeedConfig:
-        config, width = self.config, self.workload.spec.method.architecture.config.hidden_size
-        return ds_config_for(config.deepspeed, config.train, self.precision, width)
+        return replace(self.workload.spec, config=self.config).ds_config(self.precision)
 
     @property
     def zero(self) -> dict[str, Any]:

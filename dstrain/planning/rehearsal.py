@@ -2,8 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -90,7 +89,8 @@ def rehearse(workload: Workload, size: int, device: str, alone: Ranks) -> int:
         if ranks.device.type == "cpu":
             stack.enter_context(fake_matmuls())
         if ranks.device.type != device:
-            stack.enter_context(_as_on_a_gpu())
+            return_freed_memory()  # so that resident memory is that of the living tensors
+            stack.enter_context(fake_fused_ops("cuda"))
         loop = dry_loop(spec, synthetic_meta_model(spec), ranks, steps[-1])
         loop.step_source = lambda step: workload.fullest * size
         if device == "cpu":
@@ -111,10 +111,3 @@ def _among_absent_ranks(alone: Ranks, size: int) -> Ranks:
     ranks = Ranks(Identity(0, size, 0), dist.HashStore(), alone.signals, alone.watchdog)
     ranks.device = alone.device
     return ranks
-
-
-@contextmanager
-def _as_on_a_gpu() -> Iterator[None]:
-    return_freed_memory()  # so that resident memory is that of the living tensors
-    with fake_fused_ops("cuda"):
-        yield

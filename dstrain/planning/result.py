@@ -54,13 +54,8 @@ class Plan:
 
 
 def plan_of(job: PlannedJob, model: str, rates: Rates) -> Plan:
-    cluster, workload, weights, memory = (
-        job.cluster,
-        job.workload,
-        job.footprint.weights,
-        estimate_memory(job),
-    )
-    seconds = step_seconds(job, rates)
+    cluster, workload, weights = job.cluster, job.workload, job.footprint.weights
+    memory, seconds = estimate_memory(job), step_seconds(job, rates)
     return Plan(
         model=model,
         parameters=weights.of_model,

@@ -83,7 +83,7 @@ def synthetic_meta_model(spec: RunSpec) -> MetaModel:
     """The course's network, with weights that need neither files nor time."""
     config = spec.config
     network = base_meta_model(config, spec.method, files=None).network
-    if config.model.init == "pretrained" and _has_own_head(network.architecture.config):
+    if config.model.init == "pretrained" and network.model_type.stores_untied_head(network.model.config):
         head = network.model.get_output_embeddings()
         head.weight = nn.Parameter(torch.empty_like(head.weight), head.weight.requires_grad)
     shapes = {name: tuple(weight.shape) for name, weight in network.weights().items()}
@@ -110,11 +110,6 @@ def _model_sizes(model: ModelConfig) -> str:
         return json.dumps(shipped)
     folder = load_architecture(*whole_model(model.name, model.revision)).folder
     return (folder / "config.json").read_text(encoding="utf-8")
-
-
-def _has_own_head(config: transformers.PreTrainedConfig) -> bool:
-    """transformers ties every T5's head, but the files of mT5 and of T5 v1.1 and later hold their own."""
-    return config.model_type == "mt5" or not getattr(config, "scale_decoder_outputs", True)
 
 
 def _write_tokenizer(folder: Path, vocabulary: int) -> list[str]:

@@ -73,10 +73,6 @@ def _costs(plan: Plan) -> Iterator[str]:
 
 
 def _count(number: int) -> str:
-    return (
-        f"{number / 1e9:.2f}B"
-        if number >= 1e9
-        else f"{number / 1e6:.1f}M"
-        if number >= 1e6
-        else f"{number:,}"
-    )
+    if number >= 1e9:
+        return f"{number / 1e9:.2f}B"
+    return f"{number / 1e6:.1f}M" if number >= 1e6 else f"{number:,}"

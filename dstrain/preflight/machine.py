@@ -6,7 +6,6 @@ import shutil
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
-from importlib import metadata
 from pathlib import Path
 
 import psutil
@@ -15,10 +14,11 @@ import torch.distributed as dist
 
 from dstrain.distributed.console import diverted_to
 from dstrain.distributed.ranks import Ranks
-from dstrain.engine.zero import import_deepspeed
+from dstrain.engine.internals import import_deepspeed
 from dstrain.errors import UserError
 from dstrain.kernels.self_check import SelfCheck, explain
 from dstrain.preflight.diagnosis import Finding
+from dstrain.profiling.hardware import installed_version
 from dstrain.storage import atomic
 
 _PACKAGES = ("dstrain", "torch", "deepspeed", "transformers", "triton", "mpi4py")
@@ -51,20 +51,14 @@ def _device_problem(ranks: Ranks) -> str:
 
 
 def _versions(ranks: Ranks) -> Finding:
-    versions = [f"Python {platform.python_version()}", *(f"{name} {_version(name)}" for name in _PACKAGES)]
+    versions = [f"Python {platform.python_version()}"]
+    versions += [f"{name} {installed_version(name) or 'absent'}" for name in _PACKAGES]
     if ranks.device.type == "cuda":
         versions += [f"CUDA {torch.version.cuda}", f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}"]
     groups = _grouped(ranks.gather(", ".join(versions)))
     if len(groups) == 1:
         return Finding("versions", True, next(iter(groups)))
     return Finding("versions", False, f"The ranks differ. {_listed(groups)}")
-
-
-def _version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "absent"
 
 
 def _devices(ranks: Ranks) -> Iterator[Finding]:

@@ -47,7 +47,7 @@ def check_library(config: Config, site: Site, accept_changes: bool, fetch: bool)
     log.info(f"Data: {whole.train.summary}. {len(names)} of {len(specs.names)} experts to train.")
     host_bytes = _check_memory(whole, site)
     if fetch and names:
-        base_meta_model(config, whole.method, base_files(config.model))
+        whole.meta_model()
         base = specs.base()
         Embedder.of(library, specs.settings.embedder).join(library, base, config.model.name)
         for name in () if accept_changes else names:

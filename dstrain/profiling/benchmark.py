@@ -28,7 +28,6 @@ from dstrain.planning.text import verdict
 from dstrain.planning.workload import sampled_workload
 from dstrain.profiling.hardware import describe_hardware, describe_versions, matmul_rate
 from dstrain.profiling.trial import Trial, Trials
-from dstrain.runs.base_model import base_files, base_meta_model
 from dstrain.storage.tensors import DTYPES
 from dstrain.training.dry_run import dry_loop
 from dstrain.training.spec import RunSpec, build_run_spec
@@ -123,18 +122,14 @@ def _sweep(
     spec: RunSpec, synthetic: bool, ranks: Ranks, sizes: list[int], warmup: int, steps: int
 ) -> tuple[list[Trial], Trials]:
     """From the smallest size up, for as long as memory lasts."""
-    cluster, model = _cluster(ranks), spec.config.model
+    cluster = _cluster(ranks)
     # A CPU's kernel kills without a word, and a rank that has run out cannot rejoin the others.
     if ranks.device.type == "cpu" or (ranks.size > 1 and len(sizes) > 1):
         held = ranks.from_main(lambda: [size for size in sizes if fits(_job(spec, cluster, size))])
         if not held and ranks.device.type == "cpu":
             raise DstrainError(_advice(spec, cluster, sizes[0]))
         sizes = sizes[: max(1, len(held))]
-    meta_model = (
-        synthetic_meta_model(spec)
-        if synthetic
-        else base_meta_model(spec.config, spec.method, base_files(model))
-    )
+    meta_model = synthetic_meta_model(spec) if synthetic else spec.meta_model()
     trials: list[Trial] = []
     try:
         watched = Trials(dry_loop(spec, meta_model, ranks, warmup + steps))

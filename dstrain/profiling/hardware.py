@@ -29,12 +29,13 @@ def describe_hardware(device: torch.device) -> dict[str, Any]:
 
 
 def describe_versions() -> dict[str, str | None]:
-    versions: dict[str, str | None] = {"python": platform.python_version(), "cuda": torch.version.cuda}
-    for name in ("dstrain", "torch", "deepspeed", "transformers", "triton"):
-        versions[name] = None
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions
+    packages = ("dstrain", "torch", "deepspeed", "transformers", "triton")
+    versions = {name: installed_version(name) for name in packages}
+    return {"python": platform.python_version(), "cuda": torch.version.cuda, **versions}
+
+
+def installed_version(package: str) -> str | None:
+    return next((found.version for found in metadata.distributions(name=package)), None)
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:

@@ -20,4 +20,5 @@ def base_meta_model(config: Config, method: Method, files: WeightFiles | None) -
         seed=config.train.seed,
         dropout=config.model.dropout,
         adapter=config.model.adapter,
+        prepare=method.prepare_network,
     )

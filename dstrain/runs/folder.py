@@ -4,64 +4,37 @@ import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from dstrain.config.experts import LIBRARY_MARKER
-from dstrain.errors import UserError, similar_path
+from dstrain.errors import UserError, explaining_os_error, similar_path
 from dstrain.runs.jsonl import truncate_after
 from dstrain.storage import atomic
 
 FORMAT_VERSION = 1
 
 
+def _entry(name: str) -> Any:
+    return property(lambda folder: folder.path / name)
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
 
-    @property
-    def marker(self) -> Path:
-        return self.path / "run.json"
-
-    @property
-    def config(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def samples(self) -> Path:
-        return self.path / "samples.jsonl"
-
-    @property
-    def starts(self) -> Path:
-        """A line for the first start and for each resume."""
-        return self.path / "starts.jsonl"
-
-    @property
-    def architecture(self) -> Path:
-        """The base model's config and tokenizer, so that an export needs no network."""
-        return self.path / "architecture"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def damaged(self) -> Path:
-        return self.path / "damaged"
-
-    @property
-    def model(self) -> Path:
-        return self.path / "model"
-
-    @property
-    def logs(self) -> Path:
-        return self.path / "logs"
-
-    @property
-    def locks(self) -> Path:
-        return self.path / "locks"
+    marker = _entry("run.json")
+    config = _entry("config.yaml")
+    metrics = _entry("metrics.jsonl")
+    samples = _entry("samples.jsonl")
+    starts = _entry("starts.jsonl")
+    """A line for the first start and for each resume."""
+    architecture = _entry("architecture")
+    """The base model's config and tokenizer, so that an export needs no network."""
+    checkpoints = _entry("checkpoints")
+    damaged = _entry("damaged")
+    model = _entry("model")
+    logs = _entry("logs")
+    locks = _entry("locks")
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}"
@@ -84,16 +57,10 @@ class RunFolder:
 
     def create(self) -> None:
         """Make the folder a run's, unless that would overwrite somebody's files."""
-        try:
+        ours = self.config, self.metrics, self.samples, self.architecture, self.checkpoints, self.model
+        failure = f"Cannot write to the output folder {self.path}"
+        with explaining_os_error(failure, UserError, "Choose another `output`."):
             if not self.is_run():
-                ours = (
-                    self.config,
-                    self.metrics,
-                    self.samples,
-                    self.architecture,
-                    self.checkpoints,
-                    self.model,
-                )
                 if taken := next((path for path in ours if path.exists()), None):
                     raise UserError(
                         f"{self.path} is not a dstrain run, but has a {taken.name}. Choose another output."
@@ -102,10 +69,6 @@ class RunFolder:
                 atomic.write_json(self.marker, {"format_version": FORMAT_VERSION})
             for folder in (self.checkpoints, self.logs, self.locks):
                 folder.mkdir(exist_ok=True)
-        except OSError as error:
-            raise UserError(
-                f"Cannot write to the output folder {self.path}: {error.strerror}. Choose another `output`."
-            ) from None
 
     def rewind(self, step: int) -> None:
         """Forget what was logged after the checkpoint of `step`. From 0, forget the baseline too."""

@@ -8,7 +8,6 @@ import json
 import logging
 import os
 import socket
-import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -18,7 +17,9 @@ from typing import NamedTuple
 
 import psutil
 
-from dstrain.errors import UserError
+from dstrain.distributed import slurm
+from dstrain.errors import DstrainError, UserError, explaining_os_error
+from dstrain.storage import atomic
 
 log = logging.getLogger(__name__)
 
@@ -114,17 +115,9 @@ def _claim(locks: Path, me: Holder) -> Path:
         if path and holder and _is_alive(path, holder):
             raise InUse(f"{locks.parent} is in use by {holder}. Let it end, or choose another output.")
         claim = locks / f"{int(path.stem) + 1 if path else 1:06d}.json"
-        draft = locks / f".{me.launch_id}"
-        try:
-            draft.write_text(json.dumps(me._asdict()))
-            os.link(draft, claim)  # unlike a rename this fails if the name exists, on NFS too
-        except FileExistsError:
-            continue
-        except OSError as error:
-            raise UserError(f"Cannot write to the output folder {locks.parent}: {error.strerror}.") from None
-        finally:
-            draft.unlink(missing_ok=True)
-        return claim
+        with explaining_os_error(f"Cannot write to the output folder {locks.parent}", UserError):
+            if atomic.create_json(claim, me._asdict()):
+                return claim
 
 
 def _is_alive(claim: Path, holder: Holder) -> bool:
@@ -146,17 +139,7 @@ def _start_time(process: psutil.Process) -> float:
 
 def _job_has_ended(job: str) -> bool:
     try:
-        command = ["squeue", "--noheader", "--format=%T", f"--jobs={job}"]
-        answer = subprocess.run(command, capture_output=True, text=True, timeout=20)
-    except (OSError, subprocess.TimeoutExpired):
-        return False
-    if answer.returncode:
-        return "Invalid job id" in answer.stderr
-    return set(answer.stdout.split()) <= {
-        "PENDING",
-        "CANCELLED",
-        "COMPLETED",
-        "FAILED",
-        "NODE_FAIL",
-        "TIMEOUT",
-    }
+        states = slurm.ask("squeue", "--noheader", "--format=%T", f"--jobs={job}", seconds=20).split()
+    except DstrainError as error:
+        return "Invalid job id" in str(error)
+    return set(states) <= {"PENDING", "CANCELLED", "COMPLETED", "FAILED", "NODE_FAIL", "TIMEOUT"}

@@ -61,11 +61,8 @@ class RunRecord(BaseModel):
         """A line for each difference that would alter the run."""
         before, after = (dict(record._binding_settings()) for record in (saved, self))
         # A key that only one side has was added by a release whose default keeps the old behaviour.
-        changes = [
-            f"{key}: {before[key]} -> {after[key]}"
-            for key in after
-            if before.get(key, after[key]) != after[key]
-        ]
+        changed = [key for key in after if before.get(key, after[key]) != after[key]]
+        changes = [f"{key}: {before[key]} -> {after[key]}" for key in changed]
         if self.steps < saved.steps:
             changes.append(f"train.steps: {saved.steps} -> {self.steps}")
         if self.data != saved.data:

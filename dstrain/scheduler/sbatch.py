@@ -11,7 +11,7 @@ from pathlib import Path
 
 from dstrain.config.shipped import shipped_folder
 from dstrain.distributed import slurm
-from dstrain.errors import DstrainError, UserError
+from dstrain.errors import DstrainError, UserError, explaining_os_error
 from dstrain.scheduler.preemption import LEAD_VARIABLE, MAX_REQUEUES_VARIABLE
 from dstrain.scheduler.site import Site
 from dstrain.storage import atomic
@@ -141,11 +141,9 @@ def require_sbatch() -> None:
 def queue(job: BatchJob) -> str:
     """Returns the job's id."""
     script = atomic.partial_path(job.folder / "job.sbatch")
-    try:
+    with explaining_os_error(f"Cannot write to {job.folder}", UserError, "Choose another place."):
         job.folder.mkdir(parents=True, exist_ok=True)  # without it, Slurm fails the job and leaves no log
         script.write_text(job.script(), encoding="utf-8", errors="surrogateescape")
-    except OSError as error:
-        raise UserError(f"Cannot write to {job.folder}: {error.strerror}. Choose another place.") from None
     try:
         # As arguments too, since variables such as SBATCH_PARTITION outrank the script's own lines.
         command = ["sbatch", "--parsable", *job.options(), str(script)]

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from dstrain.config.base import Settings
+from dstrain.config.base import Names, Settings, as_list
 from dstrain.config.loading import read_yaml
 from dstrain.errors import UserError
 from dstrain.scheduler.preemption import MAX_REQUEUES
@@ -50,16 +50,12 @@ def _one_option(text: str) -> str:
     return long if value is None else f"{long}={value}"
 
 
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
 def _signal_name(name: Any) -> Any:
     return name.upper().removeprefix("SIG") if isinstance(name, str) else name
 
 
 Line = Annotated[str, AfterValidator(_one_line)]
-Options = Annotated[tuple[Annotated[str, AfterValidator(_one_option)], ...], BeforeValidator(_as_list)]
+Options = Annotated[tuple[Annotated[str, AfterValidator(_one_option)], ...], BeforeValidator(as_list)]
 
 
 class Site(Settings):
@@ -81,7 +77,7 @@ class Site(Settings):
     log_dir: Line | None = None
     sbatch: Options = ()
     srun: Options = ()
-    setup: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
+    setup: Names = ()
     program: Line | None = None
     signal: Annotated[Literal["USR1", "USR2"], BeforeValidator(_signal_name)] = "USR2"
     signal_lead: Annotated[int, Field(gt=0, lt=2**16)] | None = None
@@ -149,7 +145,7 @@ def load_site(path: str | Path | None, flags: Mapping[str, Any]) -> Site:
     values = _read(found) if (found := _find(path)) else {}
     for name, value in flags.items():
         if name in _LISTS:
-            values[name] = [*_as_list(values.get(name, [])), *_as_list(value or [])]
+            values[name] = [*as_list(values.get(name)), *as_list(value)]
         elif value is not None:
             values[name] = value
     return Site.parse(values)

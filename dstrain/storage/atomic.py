@@ -91,3 +91,16 @@ def new_folder(output: str | Path) -> Path:
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{output} already exists. Choose a new folder, or remove that one.")
     return target
+
+
+def create_json(path: Path, value: Any) -> bool:
+    """Write the file unless it exists, and say whether this call did. Of several writers, one succeeds."""
+    draft = partial_path(path)
+    try:
+        write_json(draft, value)
+        os.link(draft, path)  # unlike a rename this fails if the name exists, on NFS too
+    except FileExistsError:
+        return False
+    finally:
+        draft.unlink(missing_ok=True)
+    return True

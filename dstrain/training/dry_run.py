@@ -5,7 +5,6 @@ from pathlib import Path
 
 from dstrain.distributed.devices import choose_precision
 from dstrain.distributed.ranks import Ranks
-from dstrain.engine.ds_config import ds_config_for
 from dstrain.models.meta_model import MetaModel
 from dstrain.runs.folder import RunFolder
 from dstrain.runs.saver import Saver
@@ -21,9 +20,7 @@ def dry_loop(spec: RunSpec, meta_model: MetaModel, ranks: Ranks, steps: int) -> 
     config, train = spec.config, spec.config.train
     spec = replace(spec, schedule=Schedule(train, max(steps, spec.schedule.steps)))
     precision = choose_precision(train.precision, ranks.device)
-    width = spec.method.architecture.config.hidden_size
-    ds_config = ds_config_for(config.deepspeed, train, precision, width)
-    train_module = load_train_module(spec, meta_model, ds_config, None, ranks)
+    train_module = load_train_module(spec, meta_model, spec.ds_config(precision), None, ranks)
     record = spec.record(precision, base=None, needs_base=False)
     saver = Saver(config.checkpoint, RunFolder(Path(config.output)), record, ranks, train_module.state)
     return Loop(spec, spec.step_source, train_module, saver, Reporter())

@@ -6,14 +6,15 @@ from dstrain.checkpoint.shards import Checkpoint
 from dstrain.distributed.ranks import Ranks
 from dstrain.engine.ds_config import DeepSpeedConfig
 from dstrain.engine.hvp import ShardedHvp
+from dstrain.engine.internals import whole_shape
 from dstrain.engine.zero import start_engine
 from dstrain.errors import UserError
 from dstrain.methods.base import MethodContext
+from dstrain.models.autoregressive import add_reference
 from dstrain.models.compiling import compile_layers
 from dstrain.models.dropout import replace_dropout
 from dstrain.models.meta_model import MetaModel
 from dstrain.models.network import Network
-from dstrain.models.reference import add_reference
 from dstrain.models.vocabulary import TrimmedWeights
 from dstrain.runs.record import KEPT_IDS, method_state
 from dstrain.storage.tensors import Overlay
@@ -78,7 +79,7 @@ def reload_train_module(
 
 def _check_fit(network: Network, checkpoint: Checkpoint) -> None:
     trained = {name: weight for name, weight in network.weights().items() if weight.requires_grad}
-    wanted = {name: tuple(getattr(weight, "ds_shape", weight.shape)) for name, weight in trained.items()}
+    wanted = {name: tuple(whole_shape(weight)) for name, weight in trained.items()}
     if differing := sorted(set(wanted.items()) ^ set(checkpoint.manifest.shapes.items())):
         raise UserError(
             f"This config trains other weights than {checkpoint.folder} holds, such as {differing[0][0]}. "

@@ -54,11 +54,8 @@ class MainReporter(Reporter):
         for sample in validation.samples[:_SAMPLES_SHOWN]:
             lines += [f"  {name:>10}  {printable(text)}" for name, text in sample.items()] + [""]
         for name, value in validation.scores.items():
-            since = (
-                f"  ({self._baseline[name]:.2f} at step {self._baseline['step']})"
-                if name in self._baseline
-                else ""
-            )
+            first = self._baseline.get(name)
+            since = "" if first is None else f"  ({first:.2f} at step {self._baseline['step']})"
             lines.append(f"  {name.removeprefix('valid_'):>12} {value:6.2f}{since}")
         log.info("\n".join(lines))
         self._baseline = self._baseline or {"step": step, **validation.scores}

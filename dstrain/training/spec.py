@@ -8,11 +8,14 @@ from dstrain.config.schema import Config
 from dstrain.data.corpus import Corpus
 from dstrain.data.order import ExampleOrder
 from dstrain.data.steps import CorpusSteps, StepSource
+from dstrain.engine.ds_config import DeepSpeedConfig, ds_config_for
 from dstrain.errors import UserError
 from dstrain.evaluation.metrics import check_metrics
 from dstrain.methods.base import Method
 from dstrain.methods.registry import create_method
 from dstrain.models.hf.architecture import load_architecture
+from dstrain.models.meta_model import MetaModel
+from dstrain.runs.base_model import base_files, base_meta_model
 from dstrain.runs.record import RunRecord
 from dstrain.training.schedule import Schedule
 
@@ -37,6 +40,15 @@ class RunSpec:
         """The config with the method's defaults filled in, so that later releases cannot change them."""
         method = {"name": self.config.method.name, **self.method.settings.model_dump(mode="json")}
         return self.config.model_copy(update={"method": self.config.method.parse(method)})
+
+    def meta_model(self) -> MetaModel:
+        """The network before the first step. It fetches the base model's files, and checks their shapes."""
+        return base_meta_model(self.config, self.method, base_files(self.config.model))
+
+    def ds_config(self, precision: str) -> DeepSpeedConfig:
+        """The config's DeepSpeed JSON, completed for this model."""
+        width = self.method.architecture.config.hidden_size
+        return ds_config_for(self.config.deepspeed, self.config.train, precision, width)
 
     def record(self, precision: str, base: str | None, needs_base: bool) -> RunRecord:
         """What the run's checkpoints say about it. The arguments are fields of `RunRecord`."""

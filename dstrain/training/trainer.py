@@ -17,7 +17,7 @@ from dstrain.distributed.memory import keeping_freed_memory
 from dstrain.distributed.ranks import Ranks
 from dstrain.distributed.signals import TIME_LIMIT_SIGNALS
 from dstrain.distributed.watchdog import Failure
-from dstrain.engine.ds_config import ds_config_for, read_ds_config
+from dstrain.engine.ds_config import read_ds_config
 from dstrain.errors import UserError
 from dstrain.models.hf.export_info import read_export_info
 from dstrain.models.meta_model import MetaModel
@@ -65,12 +65,20 @@ class Trainer:
         precision = choose_precision(config.train.precision, ranks.device)
         read_ds_config(config.deepspeed, config.train, precision)  # refused before the data is tokenised
         self.spec = spec or build_run_spec(config)
-        width = self.spec.method.architecture.config.hidden_size
-        self.ds_config = ds_config_for(config.deepspeed, config.train, precision, width)
+        self.ds_config = self.spec.ds_config(precision)
         files = base_files(config.model)
         self.meta_model = meta_model or base_meta_model(config, self.spec.method, files)
         trained = {name for name, weight in self.meta_model.network.weights().items() if weight.requires_grad}
         needs_base = config.model.trim_vocab or trained != set(self.meta_model.weights.shapes)
+        exported, vocabulary = (
+            self.spec.method.architecture.config,
+            self.meta_model.network.model.config.vocab_size,
+        )
+        if needs_base and vocabulary > exported.vocab_size:
+            raise UserError(
+                "The method adds tokens, so it must train every weight: no adapter, no trim_vocab."
+            )
+        exported.vocab_size = vocabulary
         self.record = self.spec.record(precision, files.fingerprint if files else None, needs_base)
 
     def run(self, accept_changes: bool) -> Outcome:

@@ -1,10 +1,7 @@
-from pathlib import Path
-
 import pytest
 
 from dstrain import UserError, recipes
 from dstrain.config.loading import dump_config, load_config
-from dstrain.recipes import quickstart_data
 
 TEXT = """\
 output: läufe/eins
@@ -88,13 +85,3 @@ def test_every_recipe_loads_and_a_misspelt_one_gets_a_suggestion():
     assert all(load_config(name).output.startswith("runs/") for name in recipes.names())
     with pytest.raises(UserError, match="Did you mean 'quickstart'"):
         load_config("quick-start")
-
-
-def test_the_quickstart_data_is_what_its_grammar_gives_and_holds_rows_out(tmp_path):
-    quickstart_data.write(tmp_path)
-    data = load_config("quickstart").data
-    train, valid = (Path(sources[0].path).read_bytes() for sources in (data.train, data.valid))
-    assert [train, valid] == [
-        (tmp_path / f"quickstart-{name}.jsonl").read_bytes() for name in ("train", "valid")
-    ]
-    assert not set(train.splitlines()) & set(valid.splitlines())

@@ -7,7 +7,6 @@ from unittest import mock
 import torch.distributed as dist
 
 from dstrain.config.loading import load_config
-from dstrain.runs.base_model import base_files, base_meta_model
 from dstrain.training.dry_run import dry_loop
 from dstrain.training.spec import build_run_spec
 
@@ -36,7 +35,7 @@ def gathers():
 def loop_of(config, ranks):
     ranks.connect()
     spec = build_run_spec(config := load_config(config))
-    return dry_loop(spec, base_meta_model(config, spec.method, base_files(config.model)), ranks, STEPS)
+    return dry_loop(spec, spec.meta_model(), ranks, STEPS)
 
 
 def count(ranks, config):

@@ -16,7 +16,6 @@ from dstrain.models.attention.packed import attend
 from dstrain.models.attention.packing import Packing
 from dstrain.preflight.machine import examine
 from dstrain.profiling import benchmark, hardware
-from dstrain.runs.base_model import base_files, base_meta_model
 from dstrain.training.dry_run import dry_loop
 from dstrain.training.spec import build_run_spec
 from dstrain.training.trainer import Trainer
@@ -93,7 +92,7 @@ def train_resume_and_generate(ranks, config):
 def waits(ranks, config):
     """In each micro-batch of a third step, and in the rest of it."""
     spec = build_run_spec(config := load_config(config))
-    loop = dry_loop(spec, base_meta_model(config, spec.method, base_files(config.model)), ranks, 3)
+    loop = dry_loop(spec, spec.meta_model(), ranks, 3)
     loop.take_step(1)
     loop.take_step(2)
     engine, passes = loop.train_module.engine, []

@@ -1,6 +1,7 @@
 """Name a cache entry after everything that its tokens depend on."""
 
 import contextlib
+import hashlib
 import json
 import os
 import time
@@ -13,7 +14,7 @@ from dstrain.config.data import Reading
 from dstrain.data.fitting import Limits
 from dstrain.data.reading import Reader
 from dstrain.data.tokens import Layout
-from dstrain.errors import UserError
+from dstrain.errors import UserError, explaining_os_error
 from dstrain.storage.atomic import write_text
 
 VERSION = 2
@@ -49,11 +50,5 @@ def file_digest(path: Path, cache: Path) -> str:
 
 
 def _hash(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    try:
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-    return digest.hexdigest()
+    with explaining_os_error(f"{path} cannot be read", UserError), path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

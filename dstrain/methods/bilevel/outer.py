@@ -73,12 +73,11 @@ class OuterStep:
         examples = self._meta_test(step // self._settings.inner_steps)
         network, share_of = self._context.hvp.network, self._shares(examples)
         batches = self._context.micro_batches(examples, step)
-        return self._context.hvp.gradient(
-            [
-                lambda batch=batch: share_of(batch) * self._sft.loss(network, batch)["tokens"]
-                for batch in batches
-            ]
-        )
+
+        def loss(batch: MicroBatch) -> Tensor:
+            return share_of(batch) * self._sft.loss(network, batch)["tokens"]
+
+        return self._context.hvp.gradient([partial(loss, batch) for batch in batches])
 
     def _backward(self, outer_gradient: Tensor, examples: Sequence[Tokens], step: int) -> None:
         """Leave the hypergradient, summed over the ranks, in the instruction's parameters."""

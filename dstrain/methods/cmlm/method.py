@@ -5,7 +5,6 @@ from functools import cached_property
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dstrain.data.batches import MicroBatch
@@ -45,10 +44,8 @@ class Cmlm(MaskedMethod):
 
     def terms(self, examples: Sequence[Tokens]) -> dict[str, Term]:
         """With the number of masks that a step has on average. `terms_at` knows how many it has."""
-        terms = {"tokens": Term(sum(example.count(Role.RESPONSE) + 1 for example in examples) / 2)}
-        if weight := self.settings.length_weight:
-            terms["length"] = Term(max(1, sum(map(self._hides_length, examples))), weight)
-        return terms
+        masks = sum(example.count(Role.RESPONSE) + 1 for example in examples) / 2
+        return {"tokens": Term(masks), **self._length_term(examples)}
 
     def terms_at(self, examples: Sequence[Tokens], seed: int, step: int) -> dict[str, Term]:
         masks = target_counts(examples, range(len(examples)), seed, step).sum()
@@ -75,7 +72,7 @@ class Cmlm(MaskedMethod):
         sums = {}
         if self.settings.length_weight:
             logits = target_length_logits(network, states[: mixing.source_tokens], mixing.sources)
-            sums["length"] = self._length_loss(logits, batch.examples, mixing.targets)
+            sums["length"] = self._length_loss(logits, batch.examples, mixing.targets.lengths)
         scored = mixing.source_tokens + np.flatnonzero(masked[mixing.source_tokens :])
         sums["tokens"] = network.cross_entropy(
             states.index_select(0, to_device(scored, device)),
@@ -87,17 +84,6 @@ class Cmlm(MaskedMethod):
 
     def read(self, network: MaskedNetwork, examples: Sequence[Tokens]) -> CachedPrompts:
         return CachedPrompts(network, self.layout.markers, examples, limit=self.room - 1)
-
-    def _length_loss(self, logits: Tensor, examples: Sequence[Tokens], targets: Packing) -> Tensor:
-        ignored = -100
-        classes = np.where([self._hides_length(example) for example in examples], targets.lengths, ignored)
-        return F.cross_entropy(
-            logits, to_device(classes, logits.device), reduction="sum", ignore_index=ignored
-        )
-
-    def _hides_length(self, example: Tokens) -> bool:
-        """False where the prompt may have been cut to make room, which gives the response's length away."""
-        return len(example) < self.max_length
 
 
 def _sources_first(examples: Sequence[Tokens], device: torch.device) -> tuple[Mixing, np.ndarray]:

@@ -5,12 +5,10 @@ from functools import cached_property
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dstrain.data.batches import MicroBatch
 from dstrain.data.tokens import Role, Tokens
-from dstrain.distributed.devices import to_device
 from dstrain.kernels import masking
 from dstrain.methods.base import Term
 from dstrain.methods.diffusion.layout import DiffusionLayout
@@ -19,6 +17,7 @@ from dstrain.methods.diffusion.prompts import JointPrompts, length_head_view
 from dstrain.methods.diffusion.settings import DiffusionSettings
 from dstrain.methods.masked.layout import Markers
 from dstrain.methods.masked.method import MaskedMethod
+from dstrain.models.hf.model_types import model_type_of
 from dstrain.models.length_head import LengthHead
 from dstrain.models.masked import EncoderPass, MaskedNetwork
 
@@ -46,8 +45,10 @@ class Diffusion(MaskedMethod):
         if not self.settings.length_weight:
             return {}
         config = self.architecture.config
-        sizes = (config.hidden_size, config.num_attention_heads, config.intermediate_size)
-        return {"length": LengthHead(*sizes, classes=self.max_length)}
+        inner_width = getattr(config, model_type_of(config).feed_forward_width)
+        return {
+            "length": LengthHead(config.hidden_size, config.num_attention_heads, inner_width, self.max_length)
+        }
 
     def cost(self, example: Tokens) -> int:
         return len(example) * self.settings.views
@@ -58,12 +59,7 @@ class Diffusion(MaskedMethod):
     def terms(self, examples: Sequence[Tokens]) -> dict[str, Term]:
         per_token = self.settings.weighting == "1/t"
         count = sum(int(example.answer.sum()) for example in examples) if per_token else len(examples)
-        terms = {"tokens": Term(count * self.settings.views)}
-        if self.settings.length_weight:
-            terms["length"] = Term(
-                max(1, sum(map(self._hides_length, examples))), self.settings.length_weight
-            )
-        return terms
+        return {"tokens": Term(count * self.settings.views), **self._length_term(examples)}
 
     def prepare_batches(self, batches: Sequence[MicroBatch], device: torch.device) -> None:
         noised = add_noise(batches, self.settings, self.layout.markers.mask, device)
@@ -74,7 +70,8 @@ class Diffusion(MaskedMethod):
         denoising = EncoderPass(noised.ids, noised.packing, wanted=noised.scored)
         if self.settings.length_weight:
             states, logits = self._states_and_length_logits(network, denoising, batch.examples)
-            sums["length"] = self._length_loss(logits, batch.examples)
+            classes = [example.count(Role.RESPONSE) - 1 for example in batch.examples]
+            sums["length"] = self._length_loss(logits, batch.examples, classes)
         else:
             [states] = network.encode_together(denoising)
         sums["tokens"] = network.cross_entropy(
@@ -109,14 +106,7 @@ class Diffusion(MaskedMethod):
         prompt_states, states = network.encode_together(alone, denoising)
         return states, network.heads["length"](prompt_states, packing=alone.packing)
 
-    def _length_loss(self, logits: Tensor, examples: Sequence[Tokens]) -> Tensor:
-        ignored = -100
-        classes = [e.count(Role.RESPONSE) - 1 if self._hides_length(e) else ignored for e in examples]
-        targets = to_device(np.array(classes), logits.device)
-        return F.cross_entropy(logits, targets, reduction="sum", ignore_index=ignored)
-
     def _hides_length(self, example: Tokens) -> bool:
         """False only where a response left its prompt less room than the length head's view."""
-        return len(example) < self.max_length or example.count(Role.PROMPT) >= length_head_view(
-            self.max_length
-        )
+        view = length_head_view(self.max_length)
+        return super()._hides_length(example) or example.count(Role.PROMPT) >= view

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from dstrain.data.example import Example
@@ -14,7 +15,7 @@ from dstrain.data.packing import runs_within
 from dstrain.data.tokens import Role, Tokens
 from dstrain.distributed.devices import to_device
 from dstrain.errors import UserError
-from dstrain.methods.base import Generation, Method, Request
+from dstrain.methods.base import Generation, Method, Request, Term
 from dstrain.methods.masked.decoding import Canvas, Draft, denoise
 from dstrain.methods.masked.layout import MaskedLayout
 from dstrain.methods.masked.settings import Decoding
@@ -92,6 +93,18 @@ class MaskedMethod(Method):
     def sample_decoding(self) -> Decoding:
         has_length = self.settings.length_weight or self.settings.decoding.length
         return self.decoding({} if has_length else {"gold_length": True})
+
+    def _length_term(self, examples: Sequence[Tokens]) -> dict[str, Term]:
+        weight = self.settings.length_weight
+        return {"length": Term(max(1, sum(map(self._hides_length, examples))), weight)} if weight else {}
+
+    def _length_loss(self, logits: Tensor, examples: Sequence[Tokens], classes: Any) -> Tensor:
+        targets = np.where(list(map(self._hides_length, examples)), classes, -100)  # which the loss ignores
+        return F.cross_entropy(logits, to_device(targets, logits.device), reduction="sum")
+
+    def _hides_length(self, example: Tokens) -> bool:
+        """False where the prompt may have been cut to make room, which gives the response's length away."""
+        return len(example) < self.max_length
 
     def _likelihoods(self, network: MaskedNetwork, examples: list[Tokens]) -> Iterator[tuple[float, int]]:
         responses = [example.ids[example.roles == Role.RESPONSE][: self.room] for example in examples]

@@ -9,9 +9,11 @@ import transformers
 from torch import Tensor
 
 from dstrain.distributed.devices import to_device
+from dstrain.errors import UserError
 from dstrain.kernels.philox import random_uniform
 from dstrain.kernels.sdpa import without_cudnn_attention
 from dstrain.methods.sft.settings import Decoding
+from dstrain.models.attention.patterns import CAUSAL
 from dstrain.models.autoregressive import AutoregressiveNetwork
 
 
@@ -25,6 +27,10 @@ def complete(
     decoder_start: int | None,
 ) -> list[list[int]]:
     """Each prompt's continuation, without the token that ends it. A seq2seq model has a `decoder_start`."""
+    if network.pattern != CAUSAL:
+        raise UserError(
+            f"transformers cannot generate with {network.pattern}. Give the method its own `generate`."
+        )
     vocabulary, device = network.vocabulary, network.device
 
     def rows(ids: Sequence[int]) -> list[int]:

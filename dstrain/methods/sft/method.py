@@ -25,9 +25,7 @@ from dstrain.methods.sft.neftune import add_noise
 from dstrain.methods.sft.settings import Decoding, SftSettings
 from dstrain.methods.sft.templates import choose_template
 from dstrain.models.autoregressive import AutoregressiveNetwork, Predictions
-from dstrain.models.causal import CausalNetwork
 from dstrain.models.hf.architecture import Architecture
-from dstrain.models.seq2seq import Seq2SeqNetwork
 
 
 class Sft(Method):
@@ -38,7 +36,7 @@ class Sft(Method):
     def __init__(self, settings: SftSettings, architecture: Architecture, max_length: int) -> None:
         super().__init__(settings, architecture, max_length)
         self._causal = architecture.family == "causal"
-        self._packs = not (CausalNetwork if self._causal else Seq2SeqNetwork).obstacle(architecture)
+        self._packs = not AutoregressiveNetwork.obstacle(architecture)
         if self._causal:
             self._adopt_template()
         else:

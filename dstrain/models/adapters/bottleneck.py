@@ -9,17 +9,11 @@ from torch import Tensor, nn
 
 from dstrain.config.adapter import AdapterConfig
 from dstrain.errors import UserError
+from dstrain.models.hf.model_types import model_type_of
 from dstrain.models.initialisation import InitialWeights
 from dstrain.models.meta_device import on_meta_device
 from dstrain.storage.tensors import Overlay, Renamed, Shape, TensorSource
 
-# A sublayer's last linear layer comes just before its dropout and its residual add.
-_ENDS_SELF_ATTENTION = re.compile(
-    r"\.(SelfAttention|self_attn|self_attention|attention|attn)\.(o|o_proj|out_proj|c_proj|Wo|(output\.)?dense)$"
-)
-_ENDS_FEED_FORWARD = re.compile(
-    r"\.(DenseReluDense\.wo|mlp\.(down_proj|c_proj|dense_4h_to_h|fc2|Wo)|\d+\.(fc2|output\.dense))$"
-)
 _STARTING_DEVIATION = 0.01
 
 
@@ -82,9 +76,9 @@ def add_bottlenecks(
 
 def new_bottlenecks(model: Any, config: AdapterConfig) -> dict[str, Bottleneck]:
     """A weightless one for each of the layers that end a sublayer, by that layer's name."""
-    names = [name for name, _ in model.named_modules()]
+    names, row = [name for name, _ in model.named_modules()], model_type_of(model.config)
     attention, feed_forward = (
-        list(filter(pattern.search, names)) for pattern in (_ENDS_SELF_ATTENTION, _ENDS_FEED_FORWARD)
+        list(filter(re.compile(end).search, names)) for end in (row.attention_output, row.feed_forward_output)
     )
     if not attention or len(attention) != len(feed_forward):
         raise UserError(

@@ -12,7 +12,7 @@ import torch
 from dstrain.config.adapter import AdapterConfig
 from dstrain.errors import UserError
 from dstrain.models.adapters.bottleneck import Bottlenecks
-from dstrain.models.adapters.lora import Lora, check_fit, peft_config
+from dstrain.models.adapters.lora import Lora, peft_config
 from dstrain.models.hf.architecture import Architecture
 from dstrain.models.hf.export_format import exporting, write_tensors
 from dstrain.models.hf.export_info import ExportInfo
@@ -48,14 +48,6 @@ def saved_adapter(folder: Path, name: str) -> Adapter | None:
     scale = config["lora_alpha"] / (math.sqrt(rank) if config.get("use_rslora") else rank)
     files = _weight_files(folder, name)
     return Lora(Renamed(files, {key.removeprefix(_PREFIX): key for key in files.shapes}), rank, scale)
-
-
-def check_adapter(adapter: Adapter, model: Any, name: str) -> None:
-    """Refuse an adapter that was made for a model of another shape."""
-    if isinstance(adapter, Lora):
-        check_fit(adapter, model, name)
-    else:
-        adapter.check_fit(model, name)
 
 
 def _weight_files(folder: Path, name: str) -> WeightFiles:

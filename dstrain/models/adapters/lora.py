@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from dstrain.config.adapter import AdapterConfig
 from dstrain.errors import UserError, did_you_mean
+from dstrain.models.hf.model_types import model_type_of
 from dstrain.models.initialisation import InitialWeights
 from dstrain.models.meta_device import on_meta_device
 from dstrain.storage.tensors import Overlay, Renamed, TensorSource, read_by_rows, read_whole
@@ -20,7 +21,6 @@ ALL_LINEAR = "all-linear"
 _NAME = "default"
 """What peft calls a model's only adapter."""
 _FACTOR_IN_NETWORK = re.compile(rf"model\.(.+\.lora_[AB])\.{_NAME}\.weight")
-_TARGETS_THAT_PEFT_LACKS = {"modernbert": ["Wqkv"], "xlm-roberta-xl": ["query", "value"]}
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,19 @@ class Lora:
         """The factors under the names that a network with peft's layers gives them."""
         names = {f"model.{name.removesuffix('weight')}{_NAME}.weight": name for name in self.factors.shapes}
         return Renamed(self.factors, names)
+
+    def check_fit(self, model: Any, name: str) -> None:
+        """Refuse an adapter that was made for a model of another shape."""
+        layers, expected = _linear_layers(model), {}
+        for layer in layers.keys() & self.layers:
+            outputs, inputs = layers[layer].weight.shape[:: -1 if _is_transposed(model, layer) else 1]
+            expected[f"{layer}.lora_A.weight"] = (self.rank, inputs)
+            expected[f"{layer}.lora_B.weight"] = (outputs, self.rank)
+        if unfit := sorted(expected.items() ^ self.factors.shapes.items()):
+            raise UserError(
+                f"The adapter {name} is not plain LoRA on its base model's inner linear layers: "
+                f"{unfit[0][0]} does not fit. Check its base model, or merge it with peft first."
+            )
 
 
 def add_lora(
@@ -90,20 +103,6 @@ def without_lora(weights: TensorSource) -> TensorSource:
     return Renamed(weights, {name.replace(".base_layer.", "."): name for name in names})
 
 
-def check_fit(lora: Lora, model: Any, name: str) -> None:
-    """Refuse an adapter that was made for a model of another shape."""
-    layers, expected = _linear_layers(model), {}
-    for layer in layers.keys() & lora.layers:
-        outputs, inputs = layers[layer].weight.shape[:: -1 if _is_transposed(model, layer) else 1]
-        expected[f"{layer}.lora_A.weight"] = (lora.rank, inputs)
-        expected[f"{layer}.lora_B.weight"] = (outputs, lora.rank)
-    if unfit := sorted(expected.items() ^ lora.factors.shapes.items()):
-        raise UserError(
-            f"The adapter {name} is not plain LoRA on its base model's inner linear layers: {unfit[0][0]} "
-            "does not fit. Check its base model, or merge it with peft first."
-        )
-
-
 class FoldedWeights:
     """A network's weights with an adapter added into them, in fp32 and only for the rows that are read."""
 
@@ -134,12 +133,8 @@ def _is_transposed(model: Any, layer: str) -> bool:
 def _linear_layers(model: Any) -> dict[str, Any]:
     """All but the vocabulary head, which the fused loss reads as one matrix."""
     head = model.get_output_embeddings()
-    modules = model.named_modules()
-    return {
-        name: module
-        for name, module in modules
-        if isinstance(module, nn.Linear | Conv1D) and module is not head
-    }
+    inner = ((name, module) for name, module in model.named_modules() if module is not head)
+    return {name: module for name, module in inner if isinstance(module, nn.Linear | Conv1D)}
 
 
 def _targeted_layers(model: Any, targets: Collection[str]) -> list[str]:
@@ -147,7 +142,7 @@ def _targeted_layers(model: Any, targets: Collection[str]) -> list[str]:
     if not targets:
         from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as usual
 
-        ends = (_TARGETS_THAT_PEFT_LACKS | usual).get(model.config.model_type, [])
+        ends = model_type_of(model.config).lora_targets or usual.get(model.config.model_type, [])
         return _ending_in(layers, ends) or layers
     for target in targets:
         if target != ALL_LINEAR and not _ending_in(layers, [target]):

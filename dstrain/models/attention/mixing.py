@@ -54,34 +54,19 @@ class Mixing:
         self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
     ) -> Tensor:
         """A window measures distance as if each target followed its source."""
-        scale, window, dropout = options["scale"], options["window"], options["dropout"]
+        used = {name: options[name] for name in ("scale", "window", "dropout")}
         key, value = (states.index_select(0, self._context_places) for states in (key, value))
-        if flash.fits(query, dropout) and usable("variable-length mix attention", self_check, query.device):
-            return self.variable_length(query, key, value, scale, window, dropout)
-        return self.padded(query, key, value, scale, window, dropout)
+        fits = flash.fits(query, used["dropout"])
+        if fits and usable("variable-length mix attention", self_check, query.device):
+            return self.variable_length(query, key, value, **used)
+        return self.padded(query, key, value, **used)
 
-    def variable_length(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float | None,
-        window: int | None,
-        dropout: float = 0.0,
-    ) -> Tensor:
+    def variable_length(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         # The kernel lines the last query up with the last key, as a target's own keys are.
-        return flash.flash_attention(
-            query, key, value, self.targets, self._contexts, scale=scale, window=window, dropout=dropout
-        )
+        return flash.flash_attention(query, key, value, self.targets, self._contexts, **options)
 
     def padded(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float | None,
-        window: int | None,
-        dropout: float = 0.0,
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, dropout: float = 0
     ) -> Tensor:
         """The contexts share rows, and each row's queries are those of its targets alone."""
         query_rows, key_rows = self._query_rows, self._contexts.rows
@@ -92,13 +77,7 @@ class Mixing:
 
     @cached_property
     def _query_rows(self) -> Rows:
-        rows = self._contexts.row_starts // self._contexts.row_width
-        filled, columns = np.zeros(rows.max() + 1, dtype=np.int64), []
-        for row, length in zip(rows, self.targets.lengths, strict=True):
-            columns.append(filled[row])
-            filled[row] += length
-        width = int(filled.max())
-        return self.targets.in_rows(rows * width + np.array(columns), width)
+        return self.targets.rows_beside(self._contexts)
 
     def _mask(self, window: int | None) -> Tensor:
         """[rows, 1, queries, keys]: true where attention may look. Padding sees all, to stay finite."""
@@ -151,6 +130,7 @@ def self_check(device: torch.device) -> None:
     query, key, value = states = [part.requires_grad_() for part in (noise[0, :183], noise[1], noise[2])]
     upstream = noise[0, -183:]
     for window in (None, 9):
-        outputs = [path(query, key, value, 0.1, window) for path in (mixing.variable_length, mixing.padded)]
+        fused = mixing.variable_length(query, key, value, scale=0.1, window=window)
+        outputs = fused, mixing.padded(query, key, value, 0.1, window)
         fast, plain = ((output, *torch.autograd.grad(output, states, upstream)) for output in outputs)
         torch.testing.assert_close(fast, plain, rtol=5e-2, atol=5e-2)

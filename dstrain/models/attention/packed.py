@@ -1,7 +1,7 @@
 """Attention within each packed example, plugged into stock models through transformers' own registry."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,8 +12,10 @@ from transformers.masking_utils import sdpa_mask
 
 from dstrain.kernels.sdpa import sdpa, without_cudnn_attention
 from dstrain.kernels.self_check import usable
+from dstrain.kernels.simulation import simulated
 from dstrain.models.attention import flash
 from dstrain.models.attention.packing import Packing
+from dstrain.models.attention.patterns import CAUSAL, FULL, AttentionPattern
 from dstrain.models.dropout import drop, is_quicker
 
 IMPLEMENTATION = "dstrain_packed"
@@ -27,39 +29,30 @@ def attend(
     key: Tensor,
     value: Tensor,
     packing: Packing,
+    pattern: AttentionPattern = FULL,
     *,
     scale: float | None = None,
     dropout: float = 0.0,
-    causal: bool = False,
-    window: int | None = None,
     softcap: float | None = None,
+    **fields: Any,
 ) -> Tensor:
-    """Attention on [tokens, heads, head width]. A token sees others less than `window` away.
+    """Attention on [tokens, heads, head width], by the fastest kernel that can run `pattern`.
 
-    Keys and values may have fewer heads, each shared by a group of the queries' heads.
+    Keys and values may have fewer heads, each shared by a group of the queries' heads. Keywords such as
+    `causal=True` replace fields of the pattern.
     """
-    if window and window >= packing.longest:
-        window = None
-    if not softcap:
+    pattern = replace(pattern, **fields)
+    if pattern.has_fused_kernel and not softcap:
+        if pattern.window and pattern.window >= packing.longest:
+            pattern = replace(pattern, window=None)
         if flash.fits(query, dropout) and usable("variable-length attention", self_check, query.device):
-            return attend_variable_length(query, key, value, packing, scale, causal, window, dropout)
-        if query.is_cpu and causal and not window and packing.longest >= LONG_EXAMPLE:
+            flags: dict[str, Any] = {"causal": pattern.causal, "window": pattern.window}
+            return flash.flash_attention(
+                query, key, value, packing, packing, scale=scale, dropout=dropout, **flags
+            )
+        if query.is_cpu and not simulated.device and pattern == CAUSAL and packing.longest >= LONG_EXAMPLE:
             return attend_one_by_one(query, key, value, packing, scale, dropout)
-    return attend_in_rows(query, key, value, packing, scale, causal, window, dropout, softcap)
-
-
-def attend_variable_length(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    packing: Packing,
-    scale: float | None,
-    causal: bool,
-    window: int | None,
-    dropout: float = 0.0,
-) -> Tensor:
-    options: dict[str, Any] = {"scale": scale, "causal": causal, "window": window, "dropout": dropout}
-    return flash.flash_attention(query, key, value, packing, packing, **options)
+    return attend_in_rows(query, key, value, packing, pattern, scale, dropout, softcap)
 
 
 def attend_one_by_one(
@@ -90,15 +83,14 @@ def attend_in_rows(
     key: Tensor,
     value: Tensor,
     packing: Packing,
+    pattern: AttentionPattern,
     scale: float | None,
-    causal: bool,
-    window: int | None,
     dropout: float = 0.0,
     softcap: float | None = None,
 ) -> Tensor:
     rows = packing.rows
     query, key, value = (rows.scatter(states).transpose(1, 2) for states in (query, key, value))
-    output = _attend_under_mask(query, key, value, rows.mask(causal, window), scale, dropout, softcap)
+    output = _attend_under_mask(query, key, value, rows.allowed(pattern), scale, dropout, softcap)
     return rows.gather(output.transpose(1, 2))
 
 
@@ -130,21 +122,21 @@ def self_check(device: torch.device) -> None:
     *states, upstream = (part.to(device, torch.bfloat16).requires_grad_() for part in noise)
     query, key, value = states
     for causal, window, key_heads in ((False, None, 2), (False, 9, 2), (True, None, 1), (True, 9, 2)):
-        outputs = [
-            path(query, key[:, :key_heads], value[:, :key_heads], packing, 0.1, causal, window)
-            for path in (attend_variable_length, attend_in_rows)
-        ]
+        inputs = query, key[:, :key_heads], value[:, :key_heads], packing
+        fused = flash.flash_attention(*inputs, packing, scale=0.1, causal=causal, window=window)
+        outputs = fused, attend_in_rows(*inputs, AttentionPattern(causal, window), 0.1)
         fast, plain = ((output, *torch.autograd.grad(output, states, upstream)) for output in outputs)
         torch.testing.assert_close(fast, plain, rtol=5e-2, atol=5e-2)
 
 
 Attention = Callable[..., Tensor]
-"""Stands in for `attend`. It takes the layer, and then the same arguments."""
+"""A replacement for `attend`. It takes the layer first, and gets the pattern as `causal` and `window`."""
 
 
-def packed_arguments(packing: Packing) -> dict[str, Any]:
+def packed_arguments(packing: Packing, pattern: AttentionPattern | None = None) -> dict[str, Any]:
     """What to pass to a stock model with a packed sequence. Any 4-D mask stops it building its own."""
-    return {"packing": packing, "attention_mask": torch.empty(0, 0, 0, 0, device=packing.device)}
+    mask = torch.empty(0, 0, 0, 0, device=packing.device)
+    return {"packing": packing, "pattern": pattern, "attention_mask": mask}
 
 
 @torch.compiler.disable  # what it does depends on every length in the batch
@@ -155,24 +147,22 @@ def _for_transformers(
     value: Tensor,
     attention_mask: Tensor | None,
     packing: Packing | None = None,
+    pattern: AttentionPattern | None = None,
     attention: Attention | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     if packing is None:
         return _unpacked(module, query, key, value, attention_mask, **options)
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    attend_in_layer: Attention = partial(attention, module) if attention else attend
-    output = attend_in_layer(
-        query,
-        key,
-        value,
-        packing,
-        scale=options.get("scaling"),
-        dropout=options.get("dropout", 0.0),
-        causal=bool(module.is_causal),
-        window=options.get("sliding_window"),
-        softcap=options.get("softcap"),
-    )
+    pattern = (pattern or AttentionPattern(bool(module.is_causal))).within(options.get("sliding_window"))
+    rest: dict[str, Any] = {"scale": options.get("scaling"), "softcap": options.get("softcap")}
+    rest["dropout"] = options.get("dropout", 0.0)
+    if attention:
+        output = attention(
+            module, query, key, value, packing, causal=pattern.causal, window=pattern.window, **rest
+        )
+    else:
+        output = attend(query, key, value, packing, pattern, **rest)
     return output.unsqueeze(0), None
 
 

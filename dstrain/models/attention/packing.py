@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dstrain.data.packing import fill_rows
 from dstrain.distributed.devices import to_device
+from dstrain.models.attention.patterns import AttentionPattern
 
 
 class Packing:
@@ -45,6 +46,16 @@ class Packing:
     def row_starts(self) -> np.ndarray:
         return np.array(fill_rows(self.lengths.tolist(), self.row_width))
 
+    def rows_beside(self, keys: "Packing", alignment: int = 1) -> "Rows":
+        """Each span in the row that its counterpart has in `keys.rows`, for attention between the two."""
+        row_of_span = keys.row_starts // keys.row_width
+        filled, columns = np.zeros(row_of_span.max() + 1, dtype=np.int64), np.empty_like(row_of_span)
+        for span, row in enumerate(row_of_span):
+            columns[span] = filled[row]
+            filled[row] += self.lengths[span]
+        width = -(-int(filled.max()) // alignment) * alignment
+        return self.in_rows(row_of_span * width + columns, width)
+
     def in_rows(self, starts: np.ndarray, width: int) -> "Rows":
         """`starts` is each span's `row * width + column`."""
         slots = starts[self.span] + self.position
@@ -59,7 +70,7 @@ class Rows:
     """For each token, its place in the flattened rows."""
     spans: Tensor
     """[rows, width]: the span in each place, or -1 for padding."""
-    _masks: dict[tuple[bool, int | None], Tensor]
+    _masks: dict[AttentionPattern, Tensor]
 
     def scatter(self, states: Tensor) -> Tensor:
         """[tokens, ...] -> [rows, width, ...]"""
@@ -70,15 +81,15 @@ class Rows:
         """[rows, width, ...] -> [tokens, ...]"""
         return states.flatten(0, 1).index_select(0, self.slots)
 
-    def mask(self, causal: bool, window: int | None) -> Tensor:
+    def allowed(self, pattern: AttentionPattern) -> Tensor:
         """[rows, 1, queries, keys]: true where attention may look. Padding sees padding, to stay finite."""
-        if (causal, window) not in self._masks:
-            column = torch.arange(self.spans.shape[1], device=self.spans.device)
-            behind = column[:, None] - column
-            allowed = self.spans[:, None, :, None] == self.spans[:, None, None, :]
-            if causal:
-                allowed &= behind >= 0
-            if window:
-                allowed &= behind.abs() < window
-            self._masks[causal, window] = allowed
-        return self._masks[causal, window]
+        if pattern not in self._masks:
+            spans, column = self.spans[:, None], torch.arange(self.spans.shape[1], device=self.spans.device)
+            position = column - (column * (spans != spans.roll(1, 2))).cummax(2).values
+            same_example = spans[..., None] == spans[:, None]
+            self._masks[pattern] = same_example & pattern.allows(position[..., None], position[:, None])
+        return self._masks[pattern]
+
+    def mask(self, causal: bool, window: int | None) -> Tensor:
+        """`allowed`, for the pattern with these fields."""
+        return self.allowed(AttentionPattern(causal, window))

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -16,6 +15,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from dstrain.kernels.sdpa import sdpa, without_cudnn_attention
+from dstrain.kernels.simulation import simulated
 from dstrain.models.attention.packed import end_to_end, one_by_one
 from dstrain.models.attention.packing import Packing, Rows
 
@@ -73,26 +73,14 @@ def across(targets: Packing, sources: Packing) -> BiasedAttention:
     """Each target's attention to its own source."""
     if not _prefers_rows(sources):
         return PerExample(targets, sources, [None] * len(targets.lengths))
-    queries, keys = _rows_beside(targets, sources), sources.rows
+    queries, keys = targets.rows_beside(sources, alignment=8), sources.rows
     spans = queries.spans[:, None, :, None]
     # Padding sees everything, to stay finite.
     return InPaddedRows(queries, keys, (spans == keys.spans[:, None, None, :]) | (spans < 0))
 
 
 def _prefers_rows(packing: Packing) -> bool:
-    return packing.device.type != "cpu" or packing.longest < LONG_EXAMPLE
-
-
-def _rows_beside(targets: Packing, sources: Packing) -> Rows:
-    """Each target in the row that its source is in."""
-    row_of_span = sources.row_starts // sources.row_width
-    filled = np.zeros(row_of_span.max() + 1, dtype=np.int64)
-    columns = np.empty_like(row_of_span)
-    for span, row in enumerate(row_of_span):
-        columns[span] = filled[row]
-        filled[row] += targets.lengths[span]
-    width = -(-filled.max() // 8) * 8
-    return targets.in_rows(row_of_span * width + columns, width)
+    return (simulated.device or packing.device.type) != "cpu" or packing.longest < LONG_EXAMPLE
 
 
 @torch.compiler.disable

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import transformers
 from transformers.models.auto import modeling_auto
@@ -11,10 +11,7 @@ from transformers.models.auto import modeling_auto
 from dstrain.data.tokenizer import Tokenizer
 from dstrain.errors import UserError, first_line
 from dstrain.models.hf.hub import fetch_metadata, is_adapter, whole_model
-
-Family = Literal["masked", "causal", "seq2seq"]
-
-_POSITIONS_FOLLOW_PAD = {"camembert", "roberta", "xlm-roberta", "xlm-roberta-xl"}
+from dstrain.models.hf.model_types import Family, model_type_of
 
 
 @dataclass(frozen=True)
@@ -44,7 +41,7 @@ class Architecture:
     @property
     def first_position(self) -> int:
         """The position id of an example's first token."""
-        return self.config.pad_token_id + 1 if self.config.model_type in _POSITIONS_FOLLOW_PAD else 0
+        return self.config.pad_token_id + 1 if model_type_of(self.config).positions_follow_pad else 0
 
     @property
     def max_length(self) -> int | None:

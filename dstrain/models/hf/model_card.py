@@ -8,12 +8,6 @@ import yaml
 from dstrain.models.hf.export_info import ExportInfo
 from dstrain.models.hf.hub import is_adapter, read_adapter_config
 
-_AUTO_CLASSES = {
-    "masked": "AutoModelForMaskedLM",
-    "causal": "AutoModelForCausalLM",
-    "seq2seq": "AutoModelForSeq2SeqLM",
-}
-
 
 def model_card(folder: Path, family: str, info: ExportInfo) -> str:
     """For a folder that has the model's files. Local paths give way to their last part: cards get shared."""
@@ -56,7 +50,7 @@ def _kind(folder: Path) -> str:
 def _without_dstrain(kind: str, family: str) -> list[str]:
     if kind == "bottleneck":
         return ["Neither transformers nor peft has bottleneck adapters, so only dstrain loads it."]
-    auto = _AUTO_CLASSES[family]
+    auto = "AutoModelFor" + {"masked": "MaskedLM", "causal": "CausalLM", "seq2seq": "Seq2SeqLM"}[family]
     code = f"from transformers import {auto}, AutoTokenizer\n\n"
     code += 'tokenizer = AutoTokenizer.from_pretrained("PATH")\n'
     if kind == "lora":

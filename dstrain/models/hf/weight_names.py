@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from dstrain.errors import UserError
+from dstrain.models.hf.model_types import model_type_of
 from dstrain.models.hf.weight_files import WeightFiles
 from dstrain.models.meta_device import parameter_aliases, set_parameter
 
@@ -53,8 +54,9 @@ def _tensor(model: nn.Module, name: str) -> torch.Tensor:
 def _stored_name(name: str, model: Any, files: WeightFiles) -> str | None:
     """Older files call a norm's weights gamma and beta, and some leave out the backbone's prefix."""
     legacy = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
+    for ours, stored in model_type_of(model.config).weight_names.items():
+        legacy = legacy.replace(ours, stored)
     prefix = f"{model.base_model_prefix}."
-    legacy = legacy.replace("lm_head.", "embed_out.")  # GPT-NeoX
     spellings = (name, legacy, name.removeprefix(prefix), legacy.removeprefix(prefix))
     return next((spelling for spelling in spellings if spelling in files.shapes), None)
 

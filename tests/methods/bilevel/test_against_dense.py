@@ -11,7 +11,6 @@ import torch
 from dstrain.checkpoint.shards import Checkpoint
 from dstrain.data.order import ExampleOrder
 from dstrain.models.adapters.lora import Lora
-from dstrain.runs.base_model import base_files, base_meta_model
 from dstrain.runs.folder import open_run
 from dstrain.storage.tensors import read_whole
 from dstrain.training.spec import build_run_spec
@@ -40,7 +39,7 @@ BUDGETS = {1: 300, 2: 100, 3: 4096}
 def stock_model(config, spec):
     model = load_stock(config.model.name)
     if adapter := config.model.adapter:
-        lora = Lora.among(base_meta_model(config, spec.method, base_files(config.model)).weights, adapter)
+        lora = Lora.among(spec.meta_model().weights, adapter)
         peft.inject_adapter_in_model(peft.LoraConfig(r=2, lora_alpha=2, target_modules=lora.layers), model)
         peft.set_peft_model_state_dict(model, {n: read_whole(lora.factors, n) for n in lora.factors.shapes})
     return model.double()

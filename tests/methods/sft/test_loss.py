@@ -8,9 +8,9 @@ from dstrain.data.batches import MicroBatch
 from dstrain.data.example import Example, Message
 from dstrain.errors import UserError
 from dstrain.methods.sft.neftune import add_noise
-from dstrain.models import causal
 from dstrain.models.attention.packing import Packing
 from dstrain.models.autoregressive import Frozen
+from dstrain.models.hf.model_types import types_in
 from tests import tiny
 from tests.tiny_lms import SEQ2SEQ, load_stock, stock_logits, stock_loss
 
@@ -34,7 +34,7 @@ def assert_same_loss_and_gradients(loss, network, expected, stock, tolerance=2e-
 
 
 @pytest.mark.parametrize("rows", [SHORT, LONG], ids=["in rows", "one by one"])
-@pytest.mark.parametrize("kind", [*causal.PACKED_TYPES, "bloom", *SEQ2SEQ])
+@pytest.mark.parametrize("kind", [*types_in("causal"), "bloom", *SEQ2SEQ])
 def test_loss_and_gradients_equal_those_of_unpacked_examples(sft, lm, kind, rows):
     prompt_weight = 0.0 if kind in SEQ2SEQ else 0.3
     method, network = sft(kind, prompt_weight=prompt_weight)

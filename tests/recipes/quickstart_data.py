@@ -5,6 +5,8 @@ import json
 import random
 from pathlib import Path
 
+from dstrain import recipes
+
 SUBJECTS = [
     ("der Mann", "the man"),
     ("die Frau", "the woman"),
@@ -73,4 +75,4 @@ def _sentence(words: list[str]) -> str:
 
 
 if __name__ == "__main__":
-    write(Path(__file__).parent)
+    write(Path(recipes.__file__).parent)

@@ -1,0 +1,63 @@
+"""The options of every command that runs a model. Decoding options that are not given keep the model's."""
+
+from collections.abc import Callable
+from functools import wraps
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any
+
+from typer import Option
+
+from dstrain.config.experts import QUERIES
+
+Command = Callable[..., None]
+
+_ROUTING = {
+    "route": (Annotated[str, Option(help="A library: retrieve an expert by task, or by row.")], "task"),
+    "queries": (Annotated[int, Option(min=1, help="A library: how many of a task's rows vote.")], QUERIES),
+    "expert": (Annotated[str | None, Option(help="A library: skip retrieval, and use this expert.")], None),
+}
+_RUNNING = {
+    "precision": (Annotated[str, Option(help="bf16 or fp32; auto is bf16 where the GPU has it.")], "auto"),
+    "batch_tokens": (Annotated[int, Option(min=1, help="Most tokens in one pass. It bounds memory.")], 4096),
+}
+_DECODING: dict[str, tuple[type, str]] = {
+    "steps": (int, "Masked models: passes through the model.  [default: 10]"),
+    "schedule": (str, "Masked models: cosine or linear.  [default: cosine; for cmlm, linear]"),
+    "length_beams": (int, "Masked models: lengths to try.  [default: 3]"),
+    "length": (int, "Masked models: write exactly this many tokens."),
+    "gold_length": (bool, "Masked models: use the length of each row's response."),
+    "max_new_tokens": (int, "Causal and seq2seq models: the longest response.  [default: 256]"),
+    "beams": (int, "Causal and seq2seq models: the width of a beam search.  [default: 1]"),
+    "top_p": (float, "Causal and seq2seq models: sample within this share of the probability."),
+    "top_k": (int, "Causal and seq2seq models: sample among this many of the likeliest tokens."),
+    "temperature": (float, "Above 0, sample instead of taking the likeliest token."),
+    "seed": (int, "Decides the samples.  [default: 0]"),
+}
+
+
+def with_inference_options(routing: bool = True) -> Callable[[Command], Command]:
+    """Put the options in the place of a command's `inference` parameter, which gets them as one mapping."""
+    shared = _RUNNING | (_ROUTING if routing else {})
+    decoding = {name: (_optional(name, *entry), None) for name, entry in _DECODING.items()}
+    added = [
+        Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+        for name, (annotation, default) in (shared | decoding).items()
+    ]
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def run(**arguments: Any) -> None:
+            given = {name: value for name in _DECODING if (value := arguments.pop(name)) is not None}
+            inference = {name: arguments.pop(name) for name in shared} | {"decoding": given}
+            command(**arguments, inference=inference)
+
+        own = [one for name, one in signature(command).parameters.items() if name != "inference"]
+        run.__signature__ = Signature([*own, *added])  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in [*own, *added]}
+        return run
+
+    return decorate
+
+
+def _optional(name: str, kind: type, text: str) -> Any:
+    return Annotated[kind | None, Option(f"--{name.replace('_', '-')}", help=text)]

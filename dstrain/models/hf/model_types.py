@@ -1,0 +1,96 @@
+"""The table of model types: all that dstrain knows about one `config.model_type`, in one row.
+
+A causal or seq2seq type without a row still trains, on the plain path: padded batches and whole logits.
+A masked LM needs a row. The tests compare every row with transformers' own forward pass.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import torch.nn.functional as F
+from torch import Tensor
+
+Family = Literal["masked", "causal", "seq2seq"]
+
+
+@dataclass(frozen=True)
+class ModelType:
+    """What differs between transformers' classes. The defaults hold for a type without a row."""
+
+    family: Family | None = None
+    """The family in which packing examples is known to leave the type's logits unchanged."""
+    head: Callable[[Any, Tensor], Tensor] = lambda model, hidden: hidden
+    """What the model does between its last hidden states and the matrix that gives the logits."""
+    layers: str = "encoder.layer"
+    """Masked LMs: the path from the backbone to its list of layers."""
+    final_norm: str | None = None
+    """Masked LMs: the path from the backbone to a norm that follows the last layer."""
+    residual_in_attention: bool = False
+    """Masked LMs: `layer.attention` adds its own residual, so the last layer can drop unscored positions."""
+    feed_forward_width: str = "intermediate_size"
+    """Masked LMs: the config's key for that width, which the length head copies."""
+    positions_follow_pad: bool = False
+    """Position ids start at `pad_token_id + 1`, not at 0."""
+    weight_names: Mapping[str, str] = field(default_factory=dict)
+    """Parts of weights' names, and how files on the Hub spell them."""
+    stores_untied_head: Callable[[Any], bool] = lambda config: (
+        not getattr(config, "scale_decoder_outputs", True)
+    )
+    """Whether the files hold a head of their own, though transformers ties it to the embedding (T5 v1.1)."""
+    lora_targets: tuple[str, ...] = ()
+    """The linear layers that LoRA adapts by default, where peft lists none."""
+    attention_output: str = (
+        r"\.(SelfAttention|self_attn|self_attention|attention|attn)"
+        r"\.(o|o_proj|out_proj|c_proj|Wo|(output\.)?dense)$"
+    )
+    """A regular expression for self-attention's last linear layer, which a bottleneck adapter follows."""
+    feed_forward_output: str = (
+        r"\.(DenseReluDense\.wo|mlp\.(down_proj|c_proj|dense_4h_to_h|fc2|Wo)|\d+\.(fc2|output\.dense))$"
+    )
+    """The same for the feed-forward block."""
+
+
+_CAUSAL = ModelType("causal")
+_ROBERTA = ModelType(
+    "masked",
+    head=lambda model, hidden: model.lm_head.layer_norm(F.gelu(model.lm_head.dense(hidden))),
+    residual_in_attention=True,
+    positions_follow_pad=True,
+)
+
+MODEL_TYPES = {
+    "bert": ModelType(
+        "masked", lambda model, hidden: model.cls.predictions.transform(hidden), residual_in_attention=True
+    ),
+    "camembert": replace(_ROBERTA, lora_targets=("query", "value")),
+    "modernbert": ModelType(
+        "masked", lambda model, hidden: model.head(hidden), "layers", "final_norm", lora_targets=("Wqkv",)
+    ),
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA,
+    "xlm-roberta-xl": replace(_ROBERTA, final_norm="encoder.LayerNorm", lora_targets=("query", "value")),
+    # These heads have no bias, so to scale their input is to scale their logits.
+    "cohere": ModelType("causal", lambda model, hidden: hidden * model.config.logit_scale),
+    "granite": ModelType("causal", lambda model, hidden: hidden / model.config.logits_scaling),
+    "gpt_neox": ModelType("causal", weight_names={"lm_head.": "embed_out."}),
+    **dict.fromkeys(["gemma", "gemma2", "gemma3_text", "gpt2", "llama", "mistral", "olmo2", "opt"], _CAUSAL),
+    **dict.fromkeys(["phi", "phi3", "qwen2", "qwen3", "smollm3", "starcoder2"], _CAUSAL),
+    "mt5": ModelType("seq2seq", stores_untied_head=lambda config: True),
+    "t5": ModelType(
+        "seq2seq",
+        lambda model, hidden: (
+            hidden * model.model_dim**-0.5 if model.config.scale_decoder_outputs else hidden
+        ),
+    ),
+}
+
+
+def model_type_of(config: Any) -> ModelType:
+    """The row for a transformers config, or the defaults."""
+    return MODEL_TYPES.get(config.model_type, ModelType())
+
+
+def types_in(family: Family) -> list[str]:
+    """The names of the types that have a row in that family."""
+    return sorted(name for name, row in MODEL_TYPES.items() if row.family == family)
