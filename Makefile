@@ -2,10 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 TORCH_ENDS ?= 2.11.0 2.16.0
-CORE_TESTS := tests/engine tests/kernels tests/pretended tests/release tests/models/test_packed_attention.py \
+CORE_TESTS := tests/engine tests/kernels tests/pretended tests/release tests/models/attention \
     tests/models/test_compiling.py
 
-.PHONY: install quickstart test test-torch-ends lint gpu-check
+.PHONY: install quickstart quick test test-torch-ends lint gpu-check
 
 install: .venv/installed
 
@@ -29,6 +29,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+quick: lint
+	$(BIN)/pytest --quick --numprocesses 2 --dist loadfile -rfE
 
 test: lint
 	$(BIN)/python -m compileall -q dstrain tests  # or each of the many ranks may compile them again

@@ -11,9 +11,14 @@ from dstrain.config.loading import load_config
 from tests import tiny, tiny_lms
 from tests.experts.samples import save_embedder
 from tests.forking import forked_ranks
+from tests.quick import without_ranks
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip the tests that start ranks")
 
 
 def pytest_configure(config):
@@ -39,8 +44,9 @@ def _isolated_environment(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _quick_launches():
-    with nullcontext() if torch.cuda.is_available() else forked_ranks():  # CUDA does not survive a fork
+def _launches(pytestconfig):
+    launches = nullcontext if torch.cuda.is_available() else forked_ranks  # CUDA does not survive a fork
+    with without_ranks() if pytestconfig.option.quick else launches():
         yield
 
 

@@ -50,7 +50,9 @@ def check_command(words):
     return None
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"], ids=lambda page: page.name
+)
 def test_a_page_holds(page):
     for text in blocks(page, "sh", "bash"):
         for words in commands(text):

@@ -2,13 +2,15 @@
 
     PYTHONPATH=RELEASE_CHECKOUT python tests/release/record.py tests/release/COMMIT
 
-The models are tiny and random, and the rows made up.
+The models are tiny and random, and the rows synthetic. Once the folder exists and has a `plug_in.py`, the
+same command, with that folder on PYTHONPATH too, records the plug-ins' curves.
 """
 
 import json
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 ROOT = Path("/tmp/dstrain-release")
@@ -24,6 +26,12 @@ RUNS = {
     "lora": ({"name": "t5", "adapter": {"kind": "lora", "rank": 2}}, {"name": "sft", **SHORT}),
     "bilevel": ({"name": "t5"}, BILEVEL),
 }
+PLUG_INS = {
+    "sft": {"name": "plug_in:GradientNorm", **SHORT},
+    "diffusion": {"name": "plug_in:LeftToRight"},
+    "bilevel": BILEVEL | {"name": "plug_in:ByKeyword"},
+}
+"""Methods in the release's `plug_in.py`, each in the place of one run's own."""
 EXPORTED = ("diffusion", "lora")
 
 
@@ -63,6 +71,25 @@ def answers(model, root):
     return {"texts": loaded.generate(PROMPTS), "loss": dstrain.evaluate(loaded, str(rows), ["loss"])["loss"]}
 
 
+def train_plug_ins(root, output):
+    """The curves of each plug-in, on two ranks."""
+    import dstrain
+
+    curves = {}
+    for name, method in PLUG_INS.items():
+        run = dstrain.train(config_of(name, root, output / name) | {"method": method}, ranks=2).output
+        lines = list(map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines()))
+        keys = [key for key in ("loss", "twin_norm", "hypergrad_norm") if any(key in line for line in lines)]
+        curves[name] = {key: [line.get(key) for line in lines] for key in keys}
+    return curves
+
+
+def record_plug_ins(target):
+    with tempfile.TemporaryDirectory() as scratch:
+        curves = train_plug_ins(target.absolute(), Path(scratch))
+    (target / "plug_in.json").write_text(json.dumps(curves, indent=1) + "\n")
+
+
 def main(target):
     import names
 
@@ -95,4 +122,5 @@ def main(target):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    folder = Path(sys.argv[1])
+    (record_plug_ins if folder.exists() else main)(folder)

@@ -78,3 +78,12 @@ def test_a_stopped_run_opens_and_goes_on_as_it_would_have(root, name):
 @pytest.mark.parametrize("place", ["exports/diffusion", "exports/lora", "library"])
 def test_a_stored_model_answers_as_it_did(root, place):
     assert_answers_as_released(place, root / place, root)
+
+
+def test_its_plug_ins_train_as_they_did(root, monkeypatch):
+    monkeypatch.syspath_prepend(root)
+    released = json.loads((root / "plug_in.json").read_text())
+    for name, curves in record.train_plug_ins(root, root / "new").items():
+        assert curves.keys() == released[name].keys()
+        for key, curve in released[name].items():
+            assert curves[key] == [value and pytest.approx(value, rel=1e-4) for value in curve], (name, key)
