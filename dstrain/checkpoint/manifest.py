@@ -1,4 +1,4 @@
-"""`manifest.json`: what a checkpoint holds, and the checksums that prove it whole."""
+"""Write, read and verify a checkpoint's `manifest.json`, which lists its tensors and its files' checksums."""
 
 import hashlib
 import json
@@ -15,14 +15,17 @@ FILE_NAME = "manifest.json"
 
 
 class Damage(Exception):
-    """A checkpoint is not what was written. The message says which file, and how."""
+    """A checkpoint's file is missing or corrupt. The message says which file, and how."""
 
 
 class FileRecord(BaseModel):
+    """The size in bytes and the checksum that a checkpoint's file had when it was written."""
+
     size: int
     xxh3_128: str
 
     def verify(self, path: Path, checksum: bool) -> None:
+        """Raise `Damage` if the file is missing, has another size or, with `checksum`, other content."""
         if not path.is_file():
             raise Damage(f"{path.name} is missing")
         if (size := path.stat().st_size) != self.size:
@@ -35,22 +38,33 @@ class FileRecord(BaseModel):
 
 
 class Manifest(BaseModel):
+    """The index of a checkpoint: its step, the shapes of its weights, and the files that hold them."""
+
     format_version: int = FORMAT_VERSION
     step: int
     updates: int
     """Adam's step count, which leaves out skipped steps."""
     ranks: int
+    """The number of ranks that wrote the checkpoint, and so of its shard files."""
     shapes: dict[str, tuple[int, ...]]
+    """The unsharded shape of each trained weight."""
     files: dict[str, FileRecord]
     run: dict[str, Any]
-    """The training layer's own record."""
+    """The run's `RunRecord` as JSON values, which this package does not interpret."""
 
     def write(self, folder: Path) -> None:
+        """Write `manifest.json` into `folder`, with a checksum of its own content."""
         values = self.model_dump(mode="json")
         (folder / FILE_NAME).write_text(json.dumps({**values, "checksum": _checksum(values)}) + "\n")
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read the manifest of the checkpoint in `folder`, without checking the files that it lists.
+
+    Raises:
+        Damage: The manifest is missing, cannot be parsed or fails its checksum.
+        UserError: A newer dstrain wrote the checkpoint.
+    """
     try:
         values = json.loads((folder / FILE_NAME).read_bytes())
         stated = values.pop("checksum")
@@ -66,7 +80,13 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def find_damage(folder: Path, part: int = 0, parts: int = 1, *, checksums: bool = True) -> str | None:
-    """What is wrong with a checkpoint, if anything. Ranks can each take a part of its files."""
+    """Verify a checkpoint's files, and describe the first fault, or return None if there is none.
+
+    Args:
+        part: Which of `parts` disjoint sets of files to verify, counted from 0.
+        parts: The number of callers, such as ranks, that share the work.
+        checksums: Whether to read and hash each file, or only to check its size.
+    """
     try:
         for name, record in sorted(read_manifest(folder).files.items())[part::parts]:
             record.verify(folder / name, checksums)
@@ -76,5 +96,5 @@ def find_damage(folder: Path, part: int = 0, parts: int = 1, *, checksums: bool 
 
 
 def _checksum(values: dict[str, Any]) -> str:
-    """Every format version must keep this rule: it is how a newer manifest is told from a damaged one."""
+    """Hash a manifest. Every format version must do it this way, or a newer manifest would look damaged."""
     return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True).encode())

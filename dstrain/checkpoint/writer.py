@@ -1,4 +1,9 @@
-"""Write checkpoints in the background: every rank its own shard, then rank 0 the manifest."""
+"""Write a checkpoint on a background thread, and commit it atomically.
+
+Every rank writes its shard into a hidden `.partial` folder. Once all have reported success, rank 0 adds the
+manifest and renames the folder. That rename, in `CheckpointWriter._write_and_commit`, is the commit: a job
+that is killed before it leaves no checkpoint of this step, and the earlier ones intact.
+"""
 
 import json
 from collections.abc import Callable, Mapping
@@ -18,6 +23,8 @@ from dstrain.storage.tensors import specs_of, write_safetensors
 
 
 class CheckpointWriter:
+    """One rank's background writer of checkpoints, which runs one save at a time."""
+
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
@@ -35,9 +42,16 @@ class CheckpointWriter:
         copy: bool,
         on_commit: Callable[[], None],
     ) -> None:
-        """Begin a save on every rank. The one before it must have been collected.
+        """Begin a save in the background. Call on every rank, after `collect` for the previous save.
 
-        Without `copy`, the live tensors are written, so the caller must wait before it trains on.
+        Args:
+            folder: The checkpoint's final path, which appears only at the commit.
+            snapshot: This rank's shards.
+            extras: Tensors that are the same on every rank. Rank 0 writes them.
+            run: JSON values to store as `Manifest.run`.
+            copy: Whether to copy the shards to host memory first. If not, the live tensors are written, so
+                the caller must `collect` before it trains on.
+            on_commit: Called on rank 0's writer thread, just after the commit.
         """
         if copy:
             snapshot = replace(snapshot, tensors=self._copy_to_host(snapshot.tensors))
@@ -53,12 +67,15 @@ class CheckpointWriter:
         return self._pending is not None and self._pending.done()
 
     def collect(self) -> str | None:
-        """Wait for the save in progress. Returns why it failed, which only rank 0 learns."""
+        """Wait for this rank's part of the save in progress, and return why the save failed, or None.
+
+        Only rank 0 waits for the commit, and only rank 0 learns of a failure to write.
+        """
         pending, self._pending = self._pending, None
         return pending.result() if pending else None
 
     def _copy_to_host(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        if not self._host_copies:  # kept for the next save, since getting memory costs more than filling it
+        if not self._host_copies:  # kept for the next save, since allocating costs more than copying
             sizes = [len(tensor) for tensor in tensors.values()]
             self._host_copies = dict(zip(tensors, torch.empty(sum(sizes)).split(sizes), strict=True))
         return {name: self._host_copies[name].copy_(tensor) for name, tensor in tensors.items()}
@@ -66,7 +83,11 @@ class CheckpointWriter:
     def _write_and_commit(
         self, folder: Path, contents: Mapping[str, Any], about: dict[str, Any], on_commit: Callable[[], None]
     ) -> str | None:
-        """Write this rank's files into a hidden folder. Rank 0 then adds the manifest, and renames it."""
+        """Write this rank's files and, on rank 0, commit the checkpoint. Runs on the writer thread.
+
+        The ranks send rank 0 their files' checksums, or an error, through the store, since collectives are
+        for the main thread. If none failed, rank 0 writes the manifest and commits with `atomic.publish`.
+        """
         ranks = self._ranks
         partial = folder.with_name(f".{folder.name}.{ranks.launch_id}.partial")
         receipt: dict[str, Any] = {"files": {}, "error": None}

@@ -1,4 +1,4 @@
-"""Keep dstrain's messages on the terminal, and every library's chatter in a log file."""
+"""Route output, so that dstrain's messages reach the terminal and other libraries' go to a log file."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ class _Handler(logging.Handler):
 
 
 def show_messages(level: int = logging.INFO, write: Callable[[str], object] | None = None) -> None:
-    """Send what dstrain logs to `write`, or to standard error."""
+    """Send dstrain's log messages of `level` and above to `write`, or by default to standard error."""
     logger = logging.getLogger("dstrain")
     logger.handlers = [_Handler(write or (lambda line: print(line, file=sys.stderr, flush=True)))]
     logger.setLevel(level)
@@ -28,7 +28,10 @@ def show_messages(level: int = logging.INFO, write: Callable[[str], object] | No
 
 @contextmanager
 def diverted_to(log_file: Path) -> Iterator[TextIO]:
-    """Point standard output and error at a file, for native code too. Yields the real standard error."""
+    """Append standard output and error to `log_file` during the block, and yield the original standard error.
+
+    The file descriptors are redirected, so the output of native code goes there too.
+    """
     originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
     terminal = os.fdopen(os.dup(2), "w", buffering=1, encoding=sys.stderr.encoding, errors="replace")
     with terminal, log_file.open("ab") as log:

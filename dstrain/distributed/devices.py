@@ -1,4 +1,7 @@
-"""The GPUs that this process can use. One that is there and does not work is an error, not a CPU run."""
+"""Find the GPUs that this process can use, choose a precision for them, and copy tensors to them.
+
+A GPU that is present but unusable is an error, so that a job never falls back to the CPU unnoticed.
+"""
 
 import logging
 import os
@@ -18,11 +21,15 @@ _DEVICE_FILES = Path("/dev")
 _SLURM_GPUS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
 _NO_GPUS = ("", "-1", "NoDevFiles")
 _LEAST_DRIVER = {"12": 525, "13": 580}
-"""By CUDA's major version."""
+"""The oldest NVIDIA driver that each major version of CUDA supports."""
 
 
 def usable_gpus() -> int:
-    """0 if the process has none, or if CUDA_VISIBLE_DEVICES hides them all."""
+    """Count the GPUs that PyTorch can use: 0 if there are none, or if CUDA_VISIBLE_DEVICES hides them all.
+
+    Raises `UserError`, with the likely cause, if the machine or the Slurm job has GPUs and PyTorch can use
+    none.
+    """
     with warnings.catch_warnings(action="ignore"):  # the message below says more
         if torch.cuda.is_available():
             return torch.cuda.device_count()
@@ -41,7 +48,7 @@ def usable_gpus() -> int:
 
 
 def check_device(device: torch.device) -> None:
-    """For a device that the user has named."""
+    """Raise `UserError` if the user has named a CUDA device that PyTorch does not see."""
     if device.type == "cuda" and (device.index or 0) >= (count := usable_gpus()):
         raise UserError(f"There is no device {device}: PyTorch sees {count} GPUs here.")
 
@@ -52,13 +59,16 @@ def _given_by_slurm() -> str | None:
 
 
 def _device_file() -> str | None:
-    """Slurm closes the files of other jobs' GPUs. A container may have them, and no nvidia-smi."""
+    """Look for an accessible GPU device file, which a container may have without nvidia-smi.
+
+    Slurm denies access to the files of other jobs' GPUs.
+    """
     files = sorted(file for file in _DEVICE_FILES.glob("nvidia[0-9]*") if os.access(file, os.R_OK | os.W_OK))
     return f"This machine has a GPU ({files[0]})" if files else None
 
 
 def _ask_the_driver() -> tuple[list[str], str | None]:
-    """The cards' names, and the driver's version."""
+    """Return the GPUs' names and the driver's version, from nvidia-smi."""
     command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
         answer = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
@@ -69,6 +79,7 @@ def _ask_the_driver() -> tuple[list[str], str | None]:
 
 
 def _cause(driver: str | None) -> str:
+    """Explain why PyTorch can use no GPU, and what to do, given the driver's version."""
     wheel, cuda = f"torch {torch.__version__}", torch.version.cuda
     remedy = "Install a torch of 2.11 or later that is built for this driver's CUDA"
     found = f"The driver is {driver}" if driver else "nvidia-smi finds no driver"
@@ -92,6 +103,12 @@ def _start_up_error() -> str:
 
 
 def choose_precision(wanted: str, device: torch.device) -> str:
+    """Resolve `train.precision` for `device`: `auto` is bf16 on a GPU that supports it, and otherwise fp32.
+
+    Example:
+        >>> choose_precision("auto", torch.device("cpu"))
+        'fp32'
+    """
     has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     if wanted == "auto":
         return "bf16" if has_bf16 else "fp32"
@@ -101,6 +118,6 @@ def choose_precision(wanted: str, device: torch.device) -> str:
 
 
 def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """Copy from the host without making the host wait for the device."""
+    """Copy host values to `device` without making the host wait for the device."""
     tensor = torch.as_tensor(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

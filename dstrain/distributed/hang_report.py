@@ -1,4 +1,4 @@
-"""What a rank leaves behind when the job hangs."""
+"""Dump a rank's stacks and recent collectives when the job hangs, to show where each rank was stuck."""
 
 import faulthandler
 import sys
@@ -11,7 +11,10 @@ _FLIGHT_RECORDS = {"nccl": "_dump_nccl_trace_json", "gloo": "_dump_fr_trace_json
 
 
 def write_hang_report(rank: int, folder: Path | None) -> None:
-    """Every thread's stack, and the latest collectives. Without a folder, the stacks go to standard error."""
+    """Write every thread's stack, and PyTorch's record of recent collectives, to `folder/hang-rank-<rank>.*`.
+
+    Without a folder, only the stacks are written, to standard error.
+    """
     with suppress(OSError, ValueError, RuntimeError):  # the job must end, whatever becomes of this
         if folder is None:
             print(f"The stacks of rank {rank}:", file=sys.stderr, flush=True)

@@ -18,7 +18,16 @@ if TYPE_CHECKING:
 
 
 def run_job(job: Job, ranks: int | None = None) -> Any:
-    """Returns this rank's result under a launcher, and rank 0's otherwise."""
+    """Run `job` on every rank, and return its result.
+
+    Under a launcher, this process is one of the ranks and returns its own result. If any rank fails, the
+    process exits. Otherwise the ranks are started as child processes, and this returns rank 0's result or
+    raises their failure.
+
+    Args:
+        ranks: The number of local ranks to start: by default one for each GPU, or 1 without any. Under a
+            launcher it must be None or the launcher's number.
+    """
     identity = launched_identity()
     if identity is None:
         return run_local_ranks(job, _local_rank_count(ranks))
@@ -30,7 +39,10 @@ def run_job(job: Job, ranks: int | None = None) -> Any:
 
 @contextmanager
 def reporting_errors_once() -> Iterator[None]:
-    """For checks that come before `run_job`. Under a launcher every rank makes them, but only one speaks."""
+    """Print a `UserError` from the block once for the whole job, for checks that come before `run_job`.
+
+    Under a launcher every rank makes the same checks, so the ranks rendezvous to choose the one that prints.
+    """
     try:
         yield
     except UserError as error:
@@ -40,6 +52,7 @@ def reporting_errors_once() -> Iterator[None]:
 
 
 def _refusal(message: str) -> Job:
+    """Return a job that fails on every rank with `message`."""
     return Job(f"{__name__}:_refuse", {"message": message})
 
 
@@ -48,7 +61,7 @@ def _refuse(ranks: object, message: str) -> NoReturn:
 
 
 def _limit_threads() -> None:
-    """Left alone, each rank would start a thread for every core of its node."""
+    """Limit this rank's threads to its share of the cores. By default it would use the whole node's."""
     sharers = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
     threads = os.environ.setdefault("OMP_NUM_THREADS", str(share_of_cores(sharers)))
     if "torch" in sys.modules and threads.isdigit():  # too late for the variable
@@ -56,7 +69,7 @@ def _limit_threads() -> None:
 
 
 def _print_failure(descriptor: int, failure: "Failure") -> None:
-    """By a copy of the descriptor, since standard error may point at a log file by then."""
+    """Print a failure to `descriptor`, a copy of standard error from before any redirection to a log file."""
     os.write(descriptor, f"Error: {failure.message}\n".encode())
 
 

@@ -1,4 +1,4 @@
-"""What a launcher tells a rank, in the form that torchrun gives it."""
+"""Express a rank's place under srun or mpirun as torchrun's environment variables, and share out cores."""
 
 import os
 from typing import NamedTuple
@@ -7,17 +7,19 @@ LOOPBACK = "127.0.0.1"
 
 
 class LaunchInfo(NamedTuple):
+    """A rank's place in its job and the rendezvous address, as discovered from srun or mpirun."""
+
     rank: int
     size: int
     local_rank: int
     cores: int
-    """This rank's share of its node's cores."""
+    """The number of its node's cores that this rank should use."""
     address: str
-    """Where rank 0 waits for the others."""
+    """The host on which rank 0 listens for the rendezvous."""
     port: int
 
     def export(self) -> None:
-        """The user's own choice of address, port and threads stands."""
+        """Set torchrun's environment variables. The user's own address, port or thread count is kept."""
         os.environ.update(RANK=str(self.rank), WORLD_SIZE=str(self.size), LOCAL_RANK=str(self.local_rank))
         os.environ.setdefault("MASTER_ADDR", self.address)
         os.environ.setdefault("MASTER_PORT", str(self.port))
@@ -25,9 +27,10 @@ class LaunchInfo(NamedTuple):
 
 
 def own_cores() -> set[int]:
-    """The cores that this process may run on."""
+    """Return the ids of the CPU cores that this process may run on."""
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 def share_of_cores(sharers: int) -> int:
+    """Return how many of this process's cores each of `sharers` ranks gets, which is at least 1."""
     return max(1, len(own_cores()) // sharers)

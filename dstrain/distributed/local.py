@@ -1,6 +1,7 @@
-"""Start ranks on this machine, pass signals on to them, and report how they ended.
+"""Start ranks as child processes on this machine, forward signals to them, and report how they ended.
 
-Run as a module, this file is one of those ranks.
+Run as a module, this file is one of those ranks. The parent and the ranks exchange the job, its result and
+any failure as JSON files in a temporary folder.
 """
 
 import json
@@ -30,6 +31,10 @@ _STRAGGLER_SECONDS = 30
 
 
 def run_local_ranks(job: Job, count: int) -> Any:
+    """Run `job` on `count` new processes, and return rank 0's result.
+
+    If a rank fails or is killed, all are ended and the failure is raised here.
+    """
     processes: list[Process] = []
     with tempfile.TemporaryDirectory(prefix="dstrain-") as name:
         folder = Path(name)
@@ -54,6 +59,7 @@ def _start(folder: Path, rank: int, count: int) -> Process:
 
 
 def rank_environment(count: int) -> dict[str, str]:
+    """Return the environment for each of `count` local ranks, which communicate over loopback only."""
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     return {
         **({"OMP_NUM_THREADS": str(share_of_cores(count))} if count > 1 else {}),
@@ -101,6 +107,7 @@ def _as_error(message: str, exit_code: int) -> BaseException:
 
 
 def _forwarder(processes: list[Process]) -> Callable[[int, object], None]:
+    """Return a signal handler that passes each signal on to the ranks."""
     interrupts = 0
 
     def forward(number: int, frame: object) -> None:
@@ -115,12 +122,13 @@ def _forwarder(processes: list[Process]) -> Callable[[int, object], None]:
 
 
 def _end_with_parent() -> None:
-    """The parent holds the other end of standard input, which closes however the parent dies."""
+    """Block until the parent dies, then exit. However it dies, its end of standard input closes."""
     os.read(0, 1)
     os._exit(1)
 
 
 def be_rank(folder: Path, rank: int, count: int) -> None:
+    """Run the job in `folder` as one local rank, write the result or the failure there, and exit."""
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
     def report(failure: tuple[str, int]) -> None:

@@ -1,4 +1,7 @@
-"""A rank's memory: read its peak, and spare CPU tensors the page faults that can take a quarter of a step."""
+"""Tune a rank's host memory allocator, and measure the rank's peak memory.
+
+On a CPU, the page faults of newly allocated tensors can otherwise take a quarter of a step.
+"""
 
 import ctypes
 import os
@@ -17,7 +20,7 @@ _DEFAULTS = {_M_TRIM_THRESHOLD: 128 * 1024, _M_MMAP_MAX: 65536}
 
 
 def use_huge_pages() -> None:
-    """PyTorch reads this at its first allocation."""
+    """Have PyTorch put large CPU tensors on transparent huge pages. Call before its first allocation."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
@@ -48,13 +51,16 @@ def return_freed_memory() -> None:
 
 
 def peak_bytes(device: "torch.device") -> int:
-    """The most that this process has held: resident memory, or on a GPU all that is not free."""
+    """Return this process's peak resident memory or, for a GPU, the device's peak memory in use.
+
+    The GPU figure is PyTorch's peak reservation plus all that is now used outside PyTorch's allocator.
+    """
     import torch
 
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         outside_pytorch = total - free - torch.cuda.memory_reserved(device)
         return torch.cuda.max_memory_reserved(device) + outside_pytorch
-    # Unlike getrusage's, this mark is not inherited from the parent process.
+    # Unlike getrusage's, this high-water mark is not inherited from the parent process.
     mark = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
     return int(mark[1]) * 1024 if mark else 0

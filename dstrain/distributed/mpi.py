@@ -1,4 +1,4 @@
-"""Ranks under mpirun. MPI only introduces them: NCCL or gloo carries the training."""
+"""Discover the ranks that mpirun started. MPI only sets up the rendezvous: training uses NCCL or gloo."""
 
 import os
 import socket
@@ -14,6 +14,7 @@ _LOCAL_RANK_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
 
 
 def discover() -> LaunchInfo | None:
+    """Return this rank's `LaunchInfo`, or None unless mpirun started several ranks. Call on every rank."""
     size = _launched_size()
     if size < 2:
         return None
@@ -32,7 +33,7 @@ def discover() -> LaunchInfo | None:
 
 
 def _launched_size() -> int:
-    """How many ranks mpirun has started: Open MPI's, or that of MPICH and its relatives."""
+    """Return the number of ranks started by the mpirun of Open MPI, or of MPICH and its relatives, or 0."""
     if "OMPI_COMM_WORLD_SIZE" in os.environ:
         return int(os.environ["OMPI_COMM_WORLD_SIZE"])
     if slurm.is_step_of_many() and "MPI_LOCALRANKID" not in os.environ:
@@ -41,6 +42,7 @@ def _launched_size() -> int:
 
 
 def _introduce(world: Any) -> LaunchInfo:
+    """Exchange host names and cores over the communicator `world`, and agree on a rendezvous address."""
     rank, host, cores = world.Get_rank(), socket.gethostname(), own_cores()
     everyone = world.allgather((host, cores))
     hosts = [their_host for their_host, _ in everyone]
@@ -57,7 +59,10 @@ def _free_port() -> int:
 
 
 def _refusal(cause: str) -> BaseException:
-    """The ranks cannot agree on who speaks, so the first on each node does."""
+    """Return the exception for an unusable MPI: a `UserError` on local rank 0, a silent exit on the others.
+
+    Without MPI the ranks cannot agree on which one prints, so the first on each node does.
+    """
     if any(os.environ.get(name, "0") != "0" for name in _LOCAL_RANK_VARIABLES):
         time.sleep(2)  # mpirun may end all ranks as soon as one leaves
         return SystemExit(UserError.exit_code)

@@ -1,4 +1,4 @@
-"""Signals become requests, which the loop reads between steps."""
+"""Record stop and time-limit signals, so that the training loop can act on them between steps."""
 
 import signal
 import threading
@@ -9,19 +9,22 @@ from typing import Any
 from dstrain.errors import Interrupted
 
 TIME_LIMIT_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
-"""The time limit is near: save, and come back."""
+"""The signals that announce the job's time limit: the run saves a checkpoint, and its Slurm job requeues."""
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-"""Save, and stay away."""
+"""The signals that ask the job to stop: the run saves a checkpoint, and the job does not requeue."""
 
 
 def block_time_limit_signals() -> None:
-    """A warning would kill a process that has no handler yet. Held back, it waits for `Signals.installed`."""
+    """Keep time-limit signals pending until `Signals.installed`. Unhandled, one would kill the process."""
     signal.pthread_sigmask(signal.SIG_BLOCK, TIME_LIMIT_SIGNALS)
 
 
 @contextmanager
 def handling(numbers: Iterable[signal.Signals], handler: Any) -> Iterator[None]:
-    """Handle the signals in this block, those that were held back too. Only the main thread can."""
+    """Install `handler` for the signals `numbers` in the block, and let any pending ones through.
+
+    Only the main thread can handle signals, so on any other this does nothing.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -36,16 +39,26 @@ def handling(numbers: Iterable[signal.Signals], handler: Any) -> Iterator[None]:
 
 
 class Signals:
+    """A rank's signal handler, which collects the signals that arrive in `received`.
+
+    A time-limit signal is only recorded. The first stop signal also raises `Interrupted`, unless it is
+    deferred.
+    """
+
     def __init__(self) -> None:
         self.received: set[signal.Signals] = set()
         self._deferring = False
 
     def installed(self) -> AbstractContextManager[None]:
+        """Return a context manager in which this object handles the stop and time-limit signals."""
         return handling((*TIME_LIMIT_SIGNALS, *STOP_SIGNALS), self._handle)
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """Outside this block there is nothing to save, so a stop signal acts at once."""
+        """Only record stop signals during the block, so that the training loop can save before it stops.
+
+        Outside the block there is nothing to save, so a stop signal raises `Interrupted` at once.
+        """
         self._deferring = True
         try:
             yield
@@ -53,7 +66,7 @@ class Signals:
             self._deferring = False
 
     def defer_from_now(self) -> None:
-        """For a rank that is about to leave anyway."""
+        """Only record stop signals from now on, for a rank that is about to exit anyway."""
         self._deferring = True
 
     def _handle(self, number: int, frame: object) -> None:

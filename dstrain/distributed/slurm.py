@@ -1,4 +1,4 @@
-"""Slurm as seen from inside a job: the ranks of srun, and the job's state."""
+"""Discover the ranks that srun started, and run Slurm's command-line programs."""
 
 import os
 import re
@@ -13,20 +13,24 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the ids of the batch, extern and interactive
 
 
 def is_step_of_many() -> bool:
-    """A batch script has SLURM_NTASKS and SLURM_PROCID too, but only srun's tasks are ranks."""
+    """Whether this process is a task of an srun step that has several tasks.
+
+    A batch script has SLURM_NTASKS and SLURM_PROCID too, but only srun's tasks are ranks.
+    """
     step = os.environ.get("SLURM_STEP_ID", "")
     is_step = step.isdigit() and int(step) < _FIRST_SPECIAL_STEP and "SLURM_PROCID" in os.environ
     return is_step and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
 
 
 def discover() -> LaunchInfo | None:
+    """Return this rank's `LaunchInfo` from Slurm's variables, or None unless srun started several tasks."""
     if not is_step_of_many():
         return None
     rank, size, local_rank, job, step = (
         int(os.environ[f"SLURM_{name}"])
         for name in ("PROCID", "STEP_NUM_TASKS", "LOCALID", "JOB_ID", "STEP_ID")
     )
-    # Jobs share nodes, and so do the steps of one job.
+    # The port depends on the job and the step, since several of either may share a node.
     port = _PORTS[(job + 1009 * step) % len(_PORTS)]
     return LaunchInfo(
         rank, size, local_rank, _cores(), os.environ.get("MASTER_ADDR") or _first_address(), port
@@ -34,7 +38,7 @@ def discover() -> LaunchInfo | None:
 
 
 def ask(*command: str, environment: dict[str, str] | None = None, seconds: int = 120) -> str:
-    """The output of one of Slurm's programs."""
+    """Run a Slurm program, and return its output. Raises `DstrainError` if it fails or exceeds `seconds`."""
     try:
         answer = subprocess.run(
             command,
@@ -55,7 +59,12 @@ def ask(*command: str, environment: dict[str, str] | None = None, seconds: int =
 
 
 def first_node(node_list: str) -> str:
-    """`gpu[07-09,12],fat1` gives `gpu07`. scontrol could tell, but containers often lack it."""
+    """Return the first name in a Slurm node list, without scontrol, which containers often lack.
+
+    Example:
+        >>> first_node("gpu[07-09,12],fat1")
+        'gpu07'
+    """
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
 
 
@@ -81,7 +90,7 @@ def _configured_address(node: str) -> str:
 
 
 def _cores() -> int:
-    """Slurm may or may not have bound this task to its cores."""
+    """Return the number of cores for this task, whether or not Slurm has bound the task to them."""
     tasks_here = os.environ.get("SLURM_GTIDS", "").count(",") + 1
     even_share = int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) // tasks_here
     return max(1, min(int(os.environ.get("SLURM_CPUS_PER_TASK", even_share)), len(own_cores())))

@@ -1,4 +1,4 @@
-"""When one rank fails, dies or hangs, end them all, with one message."""
+"""End every rank of a job, with a single error message, when one rank fails, dies or hangs."""
 
 import itertools
 import json
@@ -15,9 +15,9 @@ import torch.distributed as dist
 from dstrain.distributed.hang_report import write_hang_report
 
 RENDEZVOUS_SECONDS = 900.0
-"""How long a rank may take to turn up. A cold network file system makes imports slow."""
+"""How long a rank may take to reach the rendezvous. A cold network file system makes imports slow."""
 SILENCE_SECONDS = 180.0
-"""How long a rank's heartbeat may stand still. Native code can hold its thread up for a while."""
+"""How long a rank may go without a heartbeat before it counts as dead. Native code can delay its thread."""
 
 _POLL_SECONDS = 0.5
 _POLLS_A_BEAT = 4
@@ -27,15 +27,23 @@ _GONE = "is gone: it was killed or frozen, or its node is down."
 
 
 class Failure(NamedTuple):
+    """The message to print for a failed job, and the exit code of its ranks."""
+
     message: str
     exit_code: int = 1
 
 
 class Watchdog:
-    """Threads on each rank that end its process, even from inside a collective that will never return.
+    """Two threads that end this rank's process when the job fails, even from inside a blocked collective.
 
-    One talks to the store, and the other only counts, since a store whose host has frozen never answers.
-    They count polls and read no clock, so a job that was suspended as a whole goes on when it wakes.
+    One thread sends heartbeats through the store, and watches there for failures and for the next rank's
+    heartbeat. The other only keeps time, since a call to a store whose host has frozen never returns. Both
+    count polls and read no clock, so a job that was suspended as a whole goes on when it resumes.
+
+    Args:
+        store: The key-value store from the rendezvous.
+        report: Prints or records the failure. It is called on only one rank.
+        size: The number of ranks.
     """
 
     def __init__(
@@ -43,7 +51,7 @@ class Watchdog:
     ) -> None:
         self._rank, self._size, self._store, self._report = rank, size, store, report
         self.report_folder: Path | None = None
-        """Where each rank leaves its stacks if the job hangs."""
+        """The folder for each rank's hang report. With None, the stacks go to standard error."""
         self._limit: float | None = None
         self._hangs = False
         self._without_progress = self._without_answer = 0.0
@@ -63,7 +71,7 @@ class Watchdog:
 
     @contextmanager
     def expecting_progress(self, minutes: float) -> Iterator[None]:
-        """In this block, `progress` must be called at least this often. Blocks may nest."""
+        """Fail the job as hung if `minutes` pass in the block without `progress`. Blocks may nest."""
         self.progress()
         outer, self._limit = self._limit, 60 * minutes
         try:
@@ -73,11 +81,16 @@ class Watchdog:
             self._limit = outer
 
     def progress(self) -> None:
+        """Restart the timer of `expecting_progress`."""
         self._without_progress = 0.0
 
     def fail(self, failure: Failure) -> NoReturn:
-        """End the job. Only the first rank to fail speaks, since the others' errors follow from its own."""
-        self._failing.acquire()  # for good: any other thread that fails waits here for the end
+        """Tell all ranks, through the store, that the job has failed, and exit this process. Any thread may.
+
+        Only the first rank to fail reports, since the others' errors follow from its own. All exit with its
+        code.
+        """
+        self._failing.acquire()  # never released: any other thread that fails waits here for the exit
         mine: list[Any] = [self._rank, *failure]
         first: list[Any] = []
         _within_limit(
@@ -87,13 +100,13 @@ class Watchdog:
             _within_limit(self._ask_whether_it_hangs)
         if self._hangs:
             _within_limit(lambda: write_hang_report(self._rank, self.report_folder))
-            _within_limit(self._wait_for_reports)  # a launcher kills them all once the first has spoken
-        # Without a store there is no first, and no rank 0 either as a rule.
+            _within_limit(self._wait_for_reports)  # a launcher kills them all once the first has exited
+        # If the store is down, its host, rank 0, is usually gone too, so rank 1 reports.
         if first == mine or (not first and self._rank == min(1, self._size - 1)):
             self._report(failure)
         if first:
             _within_limit(self._part)
-        time.sleep(2 * _POLL_SECONDS)  # the speaker must be done before a launcher kills it
+        time.sleep(2 * _POLL_SECONDS)  # the reporting rank must finish before a launcher kills it
         os._exit((first or mine)[-1])  # an orderly exit would wait for the collectives in flight
 
     def _fail_as_hung(self, message: str) -> NoReturn:
@@ -111,7 +124,7 @@ class Watchdog:
             time.sleep(_POLL_SECONDS / 5)
 
     def _part(self) -> None:
-        """Rank 0 may host the store, so it stays until the others have learnt of the failure."""
+        """Count this rank as informed of the failure. Rank 0 may host the store, so it waits for the rest."""
         self._store.add(_LEFT, 1)
         while self._rank == 0 and self._store.add(_LEFT, 0) < self._size:
             time.sleep(_POLL_SECONDS / 5)
@@ -148,7 +161,7 @@ class Watchdog:
 
 
 class _Neighbour:
-    """Each rank follows the heartbeat of the next, which keeps the load on the store low."""
+    """A monitor of the next rank's heartbeat. Each rank watches only one, to keep the store's load low."""
 
     def __init__(self, store: dist.Store, rank: int) -> None:
         self.rank, self._store = rank, store
@@ -162,7 +175,7 @@ class _Neighbour:
 
 
 def _within_limit(use_store: Callable[[], object]) -> None:
-    """Give up on a store that is down or does not answer."""
+    """Call `use_store` for at most `_PARTING_SECONDS`, ignoring the error of a store that is down."""
 
     def attempt() -> None:
         with suppress(RuntimeError):

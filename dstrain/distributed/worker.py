@@ -1,4 +1,4 @@
-"""The life of one rank: meet the others, run the job, and turn an error into the job's one message."""
+"""Run one rank of a job: rendezvous, call the job's function, and turn any error into one message."""
 
 import gc
 import itertools
@@ -31,15 +31,17 @@ _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process e
 
 
 class Job(NamedTuple):
+    """A function to call on every rank, with its arguments, in a form that can be sent as JSON."""
+
     function: str
     """`package.module:function`. It is called on every rank with the `Ranks`, and returns JSON values."""
     arguments: dict[str, Any]
-    """Its other arguments, as JSON values."""
+    """The function's keyword arguments, as JSON values."""
 
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """For slow imports: the garbage collector's passes would take a fifth of their time."""
+    """Turn off the garbage collector during slow imports, where its passes would take a fifth of the time."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -52,7 +54,14 @@ def gc_paused() -> Iterator[None]:
 def run_rank(
     job: Job, identity: Identity, report: Callable[["Failure"], None], rendezvous: Path | None
 ) -> Any:
-    """Run the job as this rank. If any rank fails, one calls `report` and the process ends."""
+    """Run `job` as the rank `identity`, with signal handlers and a watchdog, and return the job's result.
+
+    If any rank fails after the rendezvous, the watchdog ends this process, and the call does not return.
+
+    Args:
+        report: Prints or records the failure. It is called on only one rank.
+        rendezvous: A file through which local ranks rendezvous, or None to use MASTER_ADDR and MASTER_PORT.
+    """
     use_huge_pages()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or every rank prints a stack for a lost peer
@@ -80,7 +89,7 @@ def run_rank(
 
 
 def _rendezvous(identity: Identity, rendezvous: Path | None) -> "Store":
-    """Local ranks meet through a file, because a TCP store would listen on every interface."""
+    """Return the ranks' shared store. Local ranks use a file: a TCP store listens on every interface."""
     import torch.distributed as dist
 
     if rendezvous:
@@ -109,6 +118,7 @@ def _network_store(identity: Identity) -> "Store":
 
 
 def _describe(error: BaseException, rank: int) -> str:
+    """Return the user's message for an error: advice if the cause is a known one, or else the traceback."""
     if isinstance(error, DstrainError | Interrupted):
         return str(error)
     if isinstance(error, OSError) and error.errno:

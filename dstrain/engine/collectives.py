@@ -1,6 +1,6 @@
-"""Gather several weights, or reduce several gradients, in one collective.
+"""All-gather several weights, or reduce-scatter several gradients, in one asynchronous collective.
 
-Each costs the host the same few calls on any number of ranks. None makes it wait for a GPU: NCCL runs
+Each costs the host the same few calls on any number of ranks. None makes the host wait for a GPU: NCCL runs
 on its own stream, and `wait` only orders the current stream after that one.
 """
 
@@ -15,21 +15,31 @@ from torch import Tensor
 from torch.profiler import record_function
 
 WAITING = "dstrain::wait_for_ranks"
-"""In a profile, the time until a collective has ended."""
+"""The profiler's label for the time spent waiting for a collective to end."""
 
 
 @dataclass
 class Traffic:
+    """A count of all-gathers, and of the bytes in their results."""
+
     gathers: int = 0
     gathered_bytes: int = 0
 
 
 traffic = Traffic()
-"""Of this process, so far."""
+"""The running totals of this process."""
 
 
 class Gather:
-    """Begins to gather tensors of these shapes. `own` is this rank's part, from `joined`."""
+    """An asynchronous all-gather of several sharded tensors, which starts on construction.
+
+    Args:
+        own: This rank's shards of the tensors, concatenated by `joined`. With `group`, this rank's part of
+            the copy that the group holds.
+        shapes: The unsharded shape of each tensor.
+        ranks: The number of ranks in the whole job. With 1, no collective is issued.
+        group: The process group to gather within, for hierarchical sharding. By default, all ranks.
+    """
 
     def __init__(self, own: Tensor, shapes: Sequence[torch.Size], ranks: int, group: Any = None) -> None:
         self._shapes, self._work = shapes, None
@@ -39,9 +49,10 @@ class Gather:
             traffic.gathers += 1
             traffic.gathered_bytes += whole.nbytes
         self.rows = (whole if ranks > 1 else own).view(ranks, -1)
-        """A row for each rank, with its shard of every tensor."""
+        """The output buffer: a row for each rank, holding that rank's shard of every tensor."""
 
     def result(self) -> list[Tensor]:
+        """Wait for the all-gather, and return the unsharded tensors without their padding."""
         _wait(self._work)
         ranks, wholes = len(self.rows), [self.rows]
         if len(self._shapes) > 1:
@@ -52,14 +63,21 @@ class Gather:
 
 
 def joined(shards: Sequence[Tensor], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Concatenate flat shards on `device` and in `dtype`, as the input of a `Gather`."""
     parts = [shard.detach().to(device, dtype, non_blocking=True) for shard in shards]
     return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 class Reducer:
-    """Sums gradients over the ranks, a bucket at a time, while the backward pass goes on.
+    """A bucketed reduce-scatter that sums gradients over the ranks while the backward pass goes on.
 
-    `deliver` gets a bucket's keys, and this rank's shard of each sum.
+    One bucket is in flight at a time. All ranks must add the same gradients in the same order.
+
+    Args:
+        ranks: The number of ranks. With 1, each gradient is delivered at once, as it is.
+        dtype: The dtype in which gradients are sent and summed.
+        bucket_size: The number of elements at which a bucket is sent.
+        deliver: Called with a finished bucket's keys, and this rank's shard of each summed gradient.
     """
 
     def __init__(
@@ -72,11 +90,12 @@ class Reducer:
         self._in_flight: tuple[Any, list[Any], list[Tensor]] | None = None
 
     def add(self, key: Any, gradient: Tensor) -> None:
+        """Put this rank's unsharded gradient in the bucket, under `key`, and send the bucket if full."""
         flat, size = gradient.reshape(-1), gradient.numel()
         if self._ranks == 1:
             self._deliver([key], [flat])
             return
-        if size >= self._bucket_size:  # alone, it needs no copy
+        if size >= self._bucket_size:  # in a bucket of its own, a gradient needs no copy
             self._send()
         self._keys.append(key)
         self._gradients.append(flat)
@@ -85,6 +104,7 @@ class Reducer:
             self._send()
 
     def finish(self) -> None:
+        """Send the last bucket, and wait until every gradient has been delivered."""
         self._send()
         self._receive()
 
@@ -102,7 +122,7 @@ class Reducer:
             if len({gradient.dtype for gradient in gradients}) > 1:
                 gradients = [gradient.to(self._dtype) for gradient in gradients]
             torch._chunk_cat(gradients, 0, self._ranks, out=rows)
-        own = rows.new_zeros(sum(shares))  # zeros, since a rehearsal's collectives write nothing
+        own = rows.new_zeros(sum(shares))  # zeros, since the planner's fake collectives write nothing
         work = _collective("reduce_scatter_single", "reduce_scatter_tensor")(
             own, rows.view(-1), async_op=True
         )
@@ -120,6 +140,7 @@ def _unpadded(whole: Tensor, shape: torch.Size) -> Tensor:
 
 
 def _collective(name: str, before_torch_2_13: str) -> Any:
+    """Look up a `torch.distributed` function by its name, or by the name that it had before PyTorch 2.13."""
     return getattr(dist, name, None) or getattr(dist, before_torch_2_13)
 
 

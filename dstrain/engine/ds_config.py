@@ -1,4 +1,4 @@
-"""The DeepSpeed JSON that a run really uses: the user's file, checked against the YAML and completed."""
+"""Read a run's DeepSpeed JSON config, check it against the run's YAML config, and fill in the rest."""
 
 import json
 import logging
@@ -29,23 +29,30 @@ _SET_IN_YAML = {
 
 @dataclass(frozen=True)
 class Buffers:
-    """What a DeepSpeed config says about gathers and reductions. Sizes count weights."""
+    """The settings of a DeepSpeed config that govern dstrain's all-gathers and reduce-scatters.
+
+    Sizes count elements, not bytes.
+    """
 
     prefetch: int
+    """How much may be all-gathered ahead of its use."""
     max_live: int
+    """An upper bound on both `prefetch` and `reuse_distance`."""
     reuse_distance: int
+    """How much of the most recently used weights may stay gathered while idle, in case of reuse."""
     persistent: int
-    """A weight up to this size stays whole, while their sum is within `persistent_total`."""
+    """A weight up to this size stays gathered, as long as all such weights fit in `persistent_total`."""
     persistent_total: int
     reduce_bucket: int
+    """The size at which a bucket of gradients is reduce-scattered."""
     reduced_in: str
     """The precision in which gradients are summed over the ranks."""
     group_size: int
-    """The ranks that share a second copy of the weights, or 0 without hierarchical shards."""
+    """The number of ranks that share a second copy of the weights, or 0 without hierarchical sharding."""
 
     @classmethod
     def of(cls, config: DeepSpeedConfig, ranks: int) -> "Buffers":
-        """For a config from `ds_config_for`."""
+        """Read the settings from a config that `ds_config_for` has completed, for a job of `ranks` ranks."""
         zero, precision = config["zero_optimization"], "bf16" if config["bf16"]["enabled"] else "fp32"
         group_size = int(zero.get(_HIERARCHY, 1))
         is_hierarchical = 1 < group_size < ranks
@@ -67,19 +74,29 @@ class Buffers:
 
 
 def for_the_update(config: DeepSpeedConfig) -> DeepSpeedConfig:
-    """What DeepSpeed itself is given. dstrain does the gathers and reductions, so their buffers are off."""
+    """Return the config to give to DeepSpeed itself, which only holds the shards and updates them.
+
+    dstrain issues the all-gathers and reduce-scatters, so DeepSpeed's gradient buffer, hierarchical sharding
+    and quantisation are turned off.
+    """
     zero = config["zero_optimization"]
     if asked := [key for key in _QUANTISING if zero.get(key)]:
         log.warning(f"dstrain sends weights and gradients unquantised, so {asked[0]} has no effect.")
     kept = {key: value for key, value in zero.items() if key not in (_HIERARCHY, *_QUANTISING)}
     return config | {
         "zero_optimization": kept | {"contiguous_gradients": False},
-        "timers": {"throughput": {"enabled": False}},  # it waits for the device in every micro-batch
+        "timers": {"throughput": {"enabled": False}},  # this timer waits for the device in every micro-batch
     }
 
 
 def ds_config_for(name: str, train: TrainConfig, precision: str, width: int) -> DeepSpeedConfig:
-    """With what the YAML decides, and the buffers that the file leaves open sized from the model's width."""
+    """Read a DeepSpeed config, and add what the YAML decides and the buffer sizes that the file leaves out.
+
+    Args:
+        name: The name of a shipped config, or the path of a JSON file.
+        precision: `bf16` or `fp32`.
+        width: The model's hidden size. The default buffers are sized in layers of this width.
+    """
     config = read_ds_config(name, train, precision)
     layer = max(12 * width**2, 1 << 20)
     sized = {
@@ -99,12 +116,15 @@ def ds_config_for(name: str, train: TrainConfig, precision: str, width: int) -> 
         "gradient_clipping": train.max_grad_norm,
         "managed_gradient_accumulation": False,  # the number of micro-batches varies from step to step
         "train_micro_batch_size_per_gpu": 1,  # required, but only DeepSpeed's statistics use it
-        "zero_force_ds_cpu_optimizer": False,  # its own would need a compiler
+        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's CPU Adam would need a compiler
     }
 
 
 def read_ds_config(name: str, train: TrainConfig, precision: str) -> DeepSpeedConfig:
-    """A shipped config or a user's file, without its "auto" values."""
+    """Read the shipped config or JSON file `name`, without its "auto" values.
+
+    Raises `UserError` if it asks for what dstrain does not support, or contradicts `train` or `precision`.
+    """
     shipped = {path.stem: path for path in shipped_folder("ds_configs").glob("*.json")}
     path = shipped.get(name, Path(name))
     if not path.is_file():

@@ -1,9 +1,9 @@
-"""When ZeRO-3's shards are made whole, and when they are let go.
+"""Decide when ZeRO-3's sharded weights are all-gathered, prefetched and released.
 
 DeepSpeed's own hooks work a weight and a rank at a time, and wait for the device in order to bound its
-memory. Here a unit, such as a layer, is gathered in one call: when its module runs, when one of its
-weights is read, or when the backward pass asks for one. It stays until another unit is needed, so two
-passes that take turns in a layer share its gather.
+memory. Here a unit of weights, such as a layer's (see `units`), is all-gathered in one call: when its module
+runs, when one of its weights is read, or when the backward pass needs one. It stays gathered until another
+unit is needed, so two passes that take turns in a layer share one all-gather.
 """
 
 import math
@@ -27,10 +27,17 @@ from dstrain.engine.internals import is_gathered, set_values, shard_of, whole_sh
 from dstrain.engine.units import gather_units
 
 _PERSISTENT_AT_ONCE = 1 << 26
-"""A gather holds its weights twice for a moment, so a resident model comes in parts."""
+"""The most elements of persistent weights in one all-gather, which briefly holds two copies of them."""
 
 
 class Gatherer:
+    """A set of hooks on a sharded network that all-gather its weights before use and release them after.
+
+    Units are prefetched in the order in which the previous pass used them. Persistent weights, those within
+    `Buffers.persistent`, stay gathered from one optimiser step to the next. All ranks must use the units in
+    the same order.
+    """
+
     def __init__(self, network: nn.Module, buffers: Buffers, ranks: Ranks) -> None:
         self._buffers, self._ranks = buffers, ranks
         self._group = None
@@ -39,16 +46,18 @@ class Gatherer:
         self._unit_of: dict[int, _Unit] = {}
         self._owner_of_storage: dict[int, Any] = {}
         self._live: dict[_Unit, None] = {}
-        """Whole or on their way, with the latest used at the end."""
+        """The non-persistent units that are gathered or being gathered, with the most recently used last."""
         self._order: list[_Unit] = []
+        """The units in the order in which this pass has used them."""
         self._expected: list[_Unit] = []
+        """The previous pass's order, to prefetch by. It is emptied once this pass departs from it."""
         self._last_orders: dict[bool, list[_Unit]] = {}
-        """Of the last pass with a gradient, and of the last without."""
+        """The order of the last pass with gradients (under True), and of the last without (under False)."""
         self._in_forward = self._in_backward = False
 
         weights: list[Any] = list(network.parameters())
         is_alone = ranks.size == 1 and all(shard_of(weight).device == ranks.device for weight in weights)
-        # A lone rank's shard is its weight, and each on its own needs no copy.
+        # On a single rank a shard is the whole weight, and a unit of one weight needs no copy.
         self._persistent = (
             [self._new_unit([weight], True) for weight in weights]
             if is_alone
@@ -69,7 +78,11 @@ class Gatherer:
 
     @contextmanager
     def forward(self) -> Iterator[None]:
-        """A pass through the network. What it saves for its backward pass holds no gathered weight."""
+        """Gather weights on demand during a forward pass.
+
+        Autograd saves a reference to each weight in place of its gathered values, so the values can be
+        released, and gathered again for the backward pass.
+        """
         self.end_pass()
         self.gather_persistent()
         training = torch.is_grad_enabled()
@@ -89,6 +102,7 @@ class Gatherer:
 
     @contextmanager
     def backward(self) -> Iterator[None]:
+        """Gather weights on demand during a backward pass, and release them when it ends."""
         self._in_backward = True
         try:
             yield
@@ -98,18 +112,20 @@ class Gatherer:
         self.end_pass()
 
     def end_pass(self) -> None:
+        """Release every unit that is not persistent, and reset this pass's order."""
         for unit in list(self._live):
             self._release(unit)
         self._order, self._expected = [], []
 
     def gather_persistent(self) -> None:
+        """All-gather the persistent weights that are not gathered at the moment."""
         for unit in self._persistent:
             if not unit.is_whole:
                 self._start(unit)
                 unit.finish()
 
     def forget_trained(self) -> None:
-        """Drop every copy of the weights that an update is about to change."""
+        """Drop every gathered copy of the trainable weights, which an update is about to make stale."""
         self.end_pass()
         for unit in dict.fromkeys(self._unit_of.values()):
             if unit.is_trained:
@@ -118,7 +134,11 @@ class Gatherer:
                     unit.empty()
 
     def on_read(self, weight: Any) -> None:
-        """A weight may be read outside its module, or by a checkpointed layer that runs again."""
+        """Gather `weight`'s unit, if necessary, when a module's attribute is read during a pass.
+
+        The forward hooks miss a weight that is read outside its module, or by a layer that activation
+        checkpointing runs again.
+        """
         if not (self._in_forward or self._in_backward) or not (unit := self._unit_of.get(id(weight))):
             return
         is_missing = not is_gathered(weight)
@@ -130,6 +150,7 @@ class Gatherer:
             self._use(unit)
 
     def close(self) -> None:
+        """Remove the hooks from the network."""
         for hook in self._hooks:
             hook.remove()
         for module in self._owners:
@@ -166,6 +187,7 @@ class Gatherer:
             unit.users -= 1
 
     def _use(self, unit: "_Unit") -> None:
+        """Gather `unit` now, release idle units, and prefetch those that are expected next."""
         if self._order[-1:] != [unit]:
             self._order.append(unit)
             if self._expected[len(self._order) - 1 : len(self._order)] != [unit]:
@@ -182,7 +204,7 @@ class Gatherer:
             self._begin(next_unit)
 
     def _ahead(self) -> list["_Unit"]:
-        """What came next in the last pass: as much as the prefetch bucket holds, and at least one unit."""
+        """List the units that came next in the last pass: at least one, up to the prefetch size."""
         ahead: list[_Unit] = []
         room = min(self._buffers.prefetch, self._buffers.max_live)
         for index in range(len(self._order), len(self._expected) if room else 0):
@@ -227,6 +249,7 @@ class Gatherer:
         del self._live[unit]
 
     def _pack(self, saved: Tensor) -> "_SavedWeight | tuple[Tensor, int]":
+        """Have autograd save a reference to a gathered weight, in place of a view of its values."""
         is_dense = saved.layout == torch.strided
         weight = self._owner_of_storage.get(saved.untyped_storage()._cdata) if is_dense else None
         if weight is None or weight.dtype != saved.dtype:
@@ -245,15 +268,18 @@ class Gatherer:
 
 @dataclass(eq=False)
 class _Unit:
+    """A group of weights that are all-gathered and released together."""
+
     weights: list[Any]
     placeholders: list[Tensor]
-    """They take no memory, but have the weights' shapes, which autograd needs to accept a gradient."""
+    """The weights' data while released: no memory, but the shapes that autograd needs for gradients."""
     stays: bool
-    """Whole from one update to the next."""
+    """Whether the unit is persistent, and so stays gathered from one update to the next."""
     users: int = 0
+    """How many running modules and outside readers hold the unit. A unit that is held is not idle."""
     gather: Gather | None = None
     group_shard: Tensor | None = None
-    """With hierarchical shards: this rank's part of the copy that its group holds until the next update."""
+    """With hierarchical sharding: this rank's part of the copy that its group holds until the next update."""
     storages: Sequence[int] = ()
 
     def __post_init__(self) -> None:
@@ -279,6 +305,8 @@ class _Unit:
 
 
 class _SavedWeight(NamedTuple):
+    """A view of a weight that autograd has saved, described without the weight's values."""
+
     weight: Any
     shape: torch.Size
     stride: tuple[int, ...]
@@ -286,7 +314,7 @@ class _SavedWeight(NamedTuple):
 
 
 class _GatheredOnRead(dict):
-    """A module's `_parameters`."""
+    """A replacement for a module's `_parameters` dict, which calls `Gatherer.on_read` at each lookup."""
 
     def __init__(self, parameters: dict, gatherer: Gatherer) -> None:
         super().__init__(parameters)

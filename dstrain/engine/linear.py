@@ -1,4 +1,4 @@
-"""Linear layers that take the fastest route on a CPU where PyTorch's own is slow."""
+"""Route linear layers through `kernels.matmul`, on CPUs where PyTorch's own matrix product is slow."""
 
 from typing import Any
 
@@ -9,18 +9,21 @@ from dstrain.kernels.matmul import has_faster_route, linear
 
 
 class FasterLinear(nn.Linear):
+    """An `nn.Linear` whose forward and backward products go through `kernels.matmul.linear`."""
+
     def forward(self, states: Tensor) -> Tensor:
         rows = states.reshape(-1, states.shape[-1])
         return _linear(rows, self.weight, self.bias).view(*states.shape[:-1], self.out_features)
 
 
 def use_faster_matmuls(network: nn.Module, dtype: torch.dtype) -> None:
+    """Turn each plain `nn.Linear` into a `FasterLinear`, if this CPU has a faster route for `dtype`."""
     for module in network.modules():
         if type(module) is nn.Linear and has_faster_route(dtype):
             module.__class__ = FasterLinear
 
 
-# As an operator, so that a compiled layer does not depend on which route a shape takes.
+# A custom operator, so that a compiled layer does not depend on which route a shape takes.
 @torch.library.custom_op("dstrain::linear", mutates_args=())
 def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return linear(rows, weight, bias)

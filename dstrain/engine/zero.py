@@ -1,4 +1,4 @@
-"""A network and its AdamW optimiser, sharded over the ranks by DeepSpeed ZeRO-3."""
+"""Shard a network and its AdamW optimiser over the ranks with DeepSpeed ZeRO-3, and run training steps."""
 
 import math
 import warnings
@@ -25,7 +25,15 @@ Result = TypeVar("Result")
 
 
 class Engine:
-    """DeepSpeed holds the shards and updates them. `Gatherer` and `Reducer` move them between the ranks."""
+    """One rank's ZeRO-3 engine, which runs forward passes, backward passes and optimiser steps.
+
+    DeepSpeed holds the shards and updates them. `Gatherer` all-gathers the weights, and `Reducer`
+    reduce-scatters the gradients. Build one with `start_engine`.
+
+    Args:
+        engine: The engine that `deepspeed.initialize` returned.
+        parameters: Every sharded parameter, trained or frozen, under its name in checkpoints.
+    """
 
     def __init__(
         self, engine: Any, network: nn.Module, parameters: Mapping[str, Any], buffers: Buffers, ranks: Ranks
@@ -34,7 +42,7 @@ class Engine:
         self._zero = zero = engine.optimizer
         self._trainable = {name: p for name, p in parameters.items() if p.requires_grad}
         self._updates = 0
-        for flat in internals.master_weights(zero):  # AdamW would wait for its first update
+        for flat in internals.master_weights(zero):  # AdamW creates its state only at the first update
             moments = {kind: torch.zeros_like(flat) for kind in MOMENTS}
             zero.optimizer.state[flat] = {"step": torch.zeros((), device=flat.device), **moments}
 
@@ -46,12 +54,16 @@ class Engine:
         self._gatherer.gather_persistent()
 
     def run(self, work: Callable[[], Result]) -> Result:
-        """One forward pass: call `work`, which may use the network's layers."""
+        """Call `work` as one forward pass, in which weights are all-gathered as they are used."""
         with self._gatherer.forward(), without_cudnn_attention():
             return self.deepspeed(self._network, work)
 
     def backward(self, loss: Tensor) -> None:
-        """Add this rank's gradient to the step's. `loss` is a share of the step's loss, not a mean."""
+        """Backpropagate a micro-batch's `loss`, and add its reduce-scattered gradient to the step's.
+
+        Gradients are summed over micro-batches and ranks, not averaged, so `loss` must already be scaled as a
+        share of the step's loss.
+        """
         # DeepSpeed skips a step only if its gradient is not finite.
         with self._gatherer.backward(), without_cudnn_attention():  # checkpointed layers run again
             self.deepspeed.backward(loss * torch.where(loss.isfinite(), 1, math.nan), scale_wrt_gas=False)
@@ -59,7 +71,10 @@ class Engine:
             self._reducer.finish()
 
     def step(self, lr: float) -> float | None:
-        """Update the weights. Returns the gradient's norm before clipping, or None for a skipped step."""
+        """Clip the gradient and update the weights, and return the gradient's norm before clipping.
+
+        If the gradient is not finite, the update is skipped and the result is None.
+        """
         for group in self._zero.optimizer.param_groups:
             group["lr"] = lr
         self._gatherer.forget_trained()
@@ -73,7 +88,7 @@ class Engine:
         return float(self.deepspeed.get_global_grad_norm())
 
     def snapshot(self) -> Snapshot:
-        """This rank's part of the training state, as views that the next step will change."""
+        """Return this rank's fp32 shards of weights and moments, as views that the next step will change."""
         tensors = {
             f"{kind}/{name}": optimiser_shard(self._zero, parameter, None if kind == WEIGHT else kind)
             for name, parameter in self._trainable.items()
@@ -83,11 +98,12 @@ class Engine:
         return Snapshot(tensors, shapes, self._updates)
 
     def load_master_weights(self, weights: TensorSource) -> None:
-        """DeepSpeed makes its fp32 weights from the bf16 ones, which have lost digits."""
+        """Load the fp32 master weights. DeepSpeed copies them from the bf16 ones, which are rounded."""
         for name, parameter in self._trainable.items():
             _read_shard(optimiser_shard(self._zero, parameter, None), weights, name, self._ranks)
 
     def load_moments(self, checkpoint: Checkpoint) -> None:
+        """Load Adam's moments and step count from a checkpoint written by any number of ranks."""
         self._updates = checkpoint.manifest.updates
         for state in self._zero.optimizer.state.values():
             state["step"].fill_(self._updates)
@@ -97,7 +113,7 @@ class Engine:
                 _read_shard(optimiser_shard(self._zero, parameter, kind), source, name, self._ranks)
 
     def restart(self, weights: TensorSource) -> None:
-        """Begin another run on the same frozen weights. The trained ones become `weights`."""
+        """Begin another run on the same frozen weights: load the trained ones, and reset Adam."""
         self._gatherer.forget_trained()
         for name, parameter in self._trainable.items():
             _read_shard(shard_of(parameter), weights, name, self._ranks)
@@ -109,7 +125,7 @@ class Engine:
                 tensor.zero_()
 
     def close(self) -> None:
-        """Take the hooks off the network, which lets its memory go."""
+        """Remove the hooks from the network and destroy DeepSpeed's engine, so that memory can be freed."""
         for hook in self._hooks:
             hook.remove()
         self._gatherer.close()
@@ -121,7 +137,7 @@ class Engine:
 
 
 class _Trained(nn.Module):
-    """What DeepSpeed sees of a network: the weights to update, and no layers to put its hooks on."""
+    """The module that DeepSpeed is given: only the trainable weights, and no layers to put its hooks on."""
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         super().__init__()
@@ -139,7 +155,16 @@ def start_engine(
     train: TrainConfig,
     ranks: Ranks,
 ) -> Engine:
-    """Give a weightless network its shards of `weights`, and an optimiser."""
+    """Shard a network that is on the meta device, load this rank's shards, and create the optimiser.
+
+    Call on every rank, after `Ranks.connect`. Each rank reads only its own slice of each weight.
+
+    Args:
+        parameters: The network's parameters, under their names in `weights`. They are sharded in place.
+        weights: The values to load.
+        config: A DeepSpeed config that `ds_config_for` has completed.
+        train: Supplies AdamW's settings.
+    """
     deepspeed = internals.import_deepspeed(ranks.device)
     warnings.filterwarnings("ignore", "`torch.distributed", FutureWarning)  # DeepSpeed's, at every step
     deepspeed.init_distributed(torch.distributed.get_backend())
@@ -170,6 +195,7 @@ def start_engine(
 
 
 def _read_shard(shard: Tensor, source: TensorSource, name: str, ranks: Ranks) -> None:
+    """Fill `shard` with this rank's slice of the tensor `name`, and zero its padding."""
     start, stop = shard_range(math.prod(source.shapes[name]), ranks.rank, ranks.size)
     if stop > start:
         shard.data[: stop - start].copy_(source.read(name, start, stop))
@@ -177,6 +203,7 @@ def _read_shard(shard: Tensor, source: TensorSource, name: str, ranks: Ranks) ->
 
 
 def _adamw(parameters: list[Any], train: TrainConfig) -> torch.optim.AdamW:
+    """Build a fused AdamW with no weight decay on vectors, such as biases and norms."""
     # With the largest first, the embedding fills a sub-group alone.
     parameters = sorted(parameters, key=lambda parameter: -whole_shape(parameter).numel())
     groups = [

@@ -1,4 +1,4 @@
-"""The model that a run starts from."""
+"""Open the base model that a run starts from, and build its network on the meta device."""
 
 from dstrain.config.schema import Config, ModelConfig
 from dstrain.methods.base import Method
@@ -7,12 +7,15 @@ from dstrain.models.meta_model import MetaModel, build_meta_model
 
 
 def base_files(model: ModelConfig) -> WeightFiles | None:
-    """The base model's weights, unread, or None for a model that starts at random."""
+    """Open the base model's weight files without reading the tensors. None if `model.init` is `random`."""
     return None if model.init == "random" else open_weights(model.name, model.revision)
 
 
 def base_meta_model(config: Config, method: Method, files: WeightFiles | None) -> MetaModel:
-    """The network as it is before the first step, with its whole vocabulary."""
+    """Build the untrained network on the meta device, with the method's heads and an untrimmed vocabulary.
+
+    `files`, from `base_files`, supplies the starting weights. With None they are random.
+    """
     return build_meta_model(
         method.architecture,
         files,

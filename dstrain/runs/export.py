@@ -1,4 +1,4 @@
-"""From a checkpoint to a model folder, in one process and a tensor at a time."""
+"""Export a sharded checkpoint as a Hugging Face model or an adapter, in one process, a tensor at a time."""
 
 import logging
 import tempfile
@@ -45,9 +45,17 @@ def export_checkpoint(
     base: ModelConfig | None = None,
     merge: bool = False,
 ) -> None:
-    """`dtype` is by default the run's precision, and `base` the model that the run's config names.
+    """Write a checkpoint's weights to the folder `target`, atomically, as a whole model or an adapter.
 
-    An adapter is written alone unless `merge` is set, or its base began at random and so is nowhere else.
+    An adapter is written alone, unless `merge` is set or its base model was initialised at random, and so
+    exists nowhere else.
+
+    Args:
+        folder: The run that the checkpoint belongs to, which holds the model's config and tokenizer.
+        dtype: A key of `DTYPES`. By default the run's precision, or fp32 for an adapter written alone.
+        shard_bytes: The size at which a whole model's weights are split into several files.
+        base: Where the base model is now. By default, where the run's config says.
+        merge: Whether to fold a LoRA adapter into the base model's weights.
     """
     record, extras = RunRecord.model_validate(checkpoint.manifest.run), checkpoint.extras()
     config, kept = Config.parse(record.config), extras[KEPT_IDS].numpy()
@@ -90,6 +98,7 @@ def _export_info(record: RunRecord, config: Config, step: int, kept: np.ndarray)
 
 
 def _same_base(model: ModelConfig, record: RunRecord) -> WeightFiles | None:
+    """Open the base model's weights, and refuse them unless they are the ones that the run started from."""
     advice = "This run needs it for the weights that it did not train. If it has moved, give it with --base."
     try:
         files = base_files(model)
@@ -101,7 +110,7 @@ def _same_base(model: ModelConfig, record: RunRecord) -> WeightFiles | None:
 
 
 def _completed(trained: TensorSource, base: MetaModel, kept: np.ndarray) -> TensorSource:
-    """The trained weights, and from the base model those that were frozen or trimmed away."""
+    """Add to the trained weights those of the base model that were frozen or trimmed away."""
     if len(kept):
         trained = RestoredWeights(trained, base.weights, base.network.vocabulary_weights(), kept)
     return Overlay(trained, base.weights)
@@ -115,7 +124,11 @@ def _folded(weights: TensorSource, adapter: AdapterConfig, model: Any) -> Tensor
 
 @contextmanager
 def as_folder(model: str | Path) -> Iterator[str]:
-    """The model's name, or for a run an export of its latest weights, which may last only for the block."""
+    """Yield a name or path from which `model` can be loaded, exporting it first if it is a run folder.
+
+    A run gives its `model` folder if no checkpoint is newer. Otherwise its latest intact checkpoint is
+    exported to a temporary folder, which lasts only for the block. Anything else is yielded unchanged.
+    """
     folder = RunFolder(Path(model).expanduser())
     if not folder.is_run():
         yield str(model)

@@ -1,4 +1,4 @@
-"""Where a run keeps what."""
+"""Define the layout of a run folder (a config's `output`), and create, open and rewind such folders."""
 
 import json
 import re
@@ -15,24 +15,32 @@ FORMAT_VERSION = 1
 
 
 def _entry(name: str) -> Any:
+    """Return a property that gives the path of `name` inside the run folder."""
     return property(lambda folder: folder.path / name)
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The paths of a run's files and subfolders. Constructing it touches nothing on disk."""
+
     path: Path
 
     marker = _entry("run.json")
+    """Marks the folder as a dstrain run, and holds the version of its layout."""
     config = _entry("config.yaml")
     metrics = _entry("metrics.jsonl")
+    """A line for each training step."""
     samples = _entry("samples.jsonl")
+    """A line for each validation, with its scores and sample generations."""
     starts = _entry("starts.jsonl")
     """A line for the first start and for each resume."""
     architecture = _entry("architecture")
     """The base model's config and tokenizer, so that an export needs no network."""
     checkpoints = _entry("checkpoints")
     damaged = _entry("damaged")
+    """Checkpoints that failed verification at a resume, and were moved aside."""
     model = _entry("model")
+    """The exported model, once the run has finished."""
     logs = _entry("logs")
     locks = _entry("locks")
 
@@ -40,11 +48,12 @@ class RunFolder:
         return self.checkpoints / f"step-{step:08d}"
 
     def checkpoint_steps(self) -> list[int]:
-        """In rising order. By name, since file times lie."""
+        """List the steps of the committed checkpoints, ascending. File times are unreliable: names decide."""
         names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.checkpoints.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
     def is_run(self) -> bool:
+        """Whether the folder has a run's marker. Raises `UserError` for a damaged or too new marker."""
         if not self.marker.is_file():
             return False
         try:
@@ -56,7 +65,7 @@ class RunFolder:
         return True
 
     def create(self) -> None:
-        """Make the folder a run's, unless that would overwrite somebody's files."""
+        """Create the run folder unless it exists. Refuse another folder whose files a run would overwrite."""
         ours = self.config, self.metrics, self.samples, self.architecture, self.checkpoints, self.model
         failure = f"Cannot write to the output folder {self.path}"
         with explaining_os_error(failure, UserError, "Choose another `output`."):
@@ -71,7 +80,10 @@ class RunFolder:
                 folder.mkdir(exist_ok=True)
 
     def rewind(self, step: int) -> None:
-        """Forget what was logged after the checkpoint of `step`. From 0, forget the baseline too."""
+        """Drop the log lines of steps after `step`, and delete what killed writers left half written.
+
+        For step 0 every line goes, including the validation from before training.
+        """
         for path in filter(Path.exists, (self.metrics, self.samples, self.starts)):
             truncate_after(path, step)
         for folder in (self.path, self.checkpoints):
@@ -79,6 +91,7 @@ class RunFolder:
 
 
 def open_run(path: str | Path) -> RunFolder:
+    """Return the existing run folder at `path`, or raise `UserError` if `path` is not one."""
     folder = RunFolder(Path(path).expanduser())
     if folder.is_run():
         return folder

@@ -1,4 +1,4 @@
-"""A run's JSON Lines files, which survive a kill and a full disk."""
+"""Append to, read and truncate a run's JSON Lines logs, tolerating a killed writer and a full disk."""
 
 import json
 import logging
@@ -10,10 +10,11 @@ from typing import Any
 log = logging.getLogger(__name__)
 
 Metrics = dict[str, Any]
+"""One line of `metrics.jsonl`: `step`, and that step's values by name."""
 
 
 class JsonlWriter:
-    """A JSON Lines file that holds lines back while the disk is full."""
+    """An appender to a JSON Lines file that buffers lines while writes fail, as on a full disk."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -21,6 +22,7 @@ class JsonlWriter:
         self._unwritten = b""
 
     def append(self, record: dict[str, Any]) -> None:
+        """Write a line, with NaN and infinite values as null. If that fails, warn once and retry later."""
         finite = {key: None if _is_not_finite(value) else value for key, value in record.items()}
         self._unwritten += json.dumps(finite, ensure_ascii=False).encode() + b"\n"
         try:
@@ -30,6 +32,7 @@ class JsonlWriter:
                 log.warning(f"Cannot write {self._path} for now: {error.strerror}.")
 
     def flush(self) -> None:
+        """Write the buffered lines, over whatever a failed write left. Raises `OSError` if it cannot."""
         with self._path.open("ab") as file:
             file.truncate(self._size)
             file.write(self._unwritten)
@@ -42,18 +45,19 @@ def _is_not_finite(value: object) -> bool:
 
 
 def read_jsonl(path: Path) -> list[dict[str, Any]]:
-    """The lines of a run's JSON Lines file, without a last one that a kill cut short."""
+    """Read a run's JSON Lines file, ignoring a last line that was cut short. A missing file has no lines."""
     return [record for record, _ in _records(path)] if path.exists() else []
 
 
 def truncate_after(path: Path, step: int) -> None:
-    """Drop the lines of later steps. For step 0, drop them all."""
+    """Drop the lines whose `step` is later than `step`. For step 0, drop every line."""
     size = sum(length for record, length in _records(path) if step and record["step"] <= step)
     with path.open("ab") as file:
         file.truncate(size)
 
 
 def _records(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+    """Yield each complete line's record and length in bytes, up to the first line that is not JSON."""
     with path.open("rb") as lines:
         for line in lines:
             try:

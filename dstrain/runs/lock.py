@@ -1,7 +1,8 @@
-"""One live job for each run folder.
+"""Lock a run folder, so that only one job at a time writes to it.
 
-`flock` can be node-local on cluster file systems, so a claim is a numbered file with a heartbeat.
-Only one job can create a given number, and the highest number holds the folder.
+`flock` can be node-local on cluster file systems, so a job locks the folder by creating a numbered claim file
+in `locks/`. Only one job can create a given number, and the highest number holds the lock. The holder updates
+the file's modification time as a heartbeat, and empties the file to release the lock.
 """
 
 import json
@@ -25,20 +26,24 @@ log = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 5.0
 SILENCE_SECONDS = 90.0
-"""A claim whose heartbeat stands still for this long is dead. NFS may cache a file's time for 60 s."""
+"""A holder with no heartbeat for this long counts as dead. NFS may cache a file's time for 60 s."""
 
 
 class InUse(UserError):
-    """Another job holds the folder."""
+    """Another live job holds the run folder's lock."""
 
 
 class Holder(NamedTuple):
+    """The process that holds a lock, as its claim file describes it."""
+
     host: str
     pid: int
     started: float
-    """The process's start time, since process ids are used again."""
+    """The process's start time in seconds since boot, which tells it from a later one with the same id."""
     job: str | None
+    """The Slurm job's id, or None outside Slurm."""
     restart: int
+    """How many times that job had been requeued."""
     launch_id: str
 
     @classmethod
@@ -50,7 +55,7 @@ class Holder(NamedTuple):
         return f"Slurm job {self.job} on {self.host}" if self.job else f"process {self.pid} on {self.host}"
 
     def known_alive(self) -> bool | None:
-        """None where only the heartbeat can tell."""
+        """Whether the holder is alive, by the process table or Slurm. None if only its heartbeat can tell."""
         me = Holder.this_process("")
         if self.host == me.host:
             try:
@@ -66,7 +71,11 @@ class Holder(NamedTuple):
 
 
 def live_holder(locks: Path) -> Holder | None:
-    """Who seems to hold the folder. A quick look, which trusts the clocks."""
+    """Return the process that seems to hold the lock in the folder `locks`, or None.
+
+    This is for reporting status. It compares the heartbeat with this node's clock instead of waiting for a
+    beat, so clock skew can mislead it.
+    """
     path, holder = _latest_claim(locks) or (None, None)
     if not (path and holder):
         return None
@@ -77,7 +86,7 @@ def live_holder(locks: Path) -> Holder | None:
 
 
 def _latest_claim(locks: Path) -> tuple[Path, Holder | None] | None:
-    """The highest-numbered claim, with its holder unless that has let go or cannot be read."""
+    """Find the highest-numbered claim file, and its holder: None if the claim is released or unreadable."""
     path = max(locks.glob("[0-9]*.json"), default=None)
     if path is None:
         return None
@@ -89,7 +98,16 @@ def _latest_claim(locks: Path) -> tuple[Path, Holder | None] | None:
 
 @contextmanager
 def holding(locks: Path, launch_id: str, on_loss: Callable[[str], None]) -> Iterator[None]:
-    """Claim the folder or refuse. `on_loss` is called if another job takes this one for dead."""
+    """Hold a run folder's lock for the block, with a heartbeat thread. Raises `InUse` if a live job has it.
+
+    Telling whether an earlier holder on another node is dead can take `SILENCE_SECONDS`.
+
+    Args:
+        locks: The run's `locks` folder.
+        launch_id: `Ranks.launch_id`, to record in the claim file.
+        on_loss: Called with a message, on the heartbeat thread, if another job has judged this one dead and
+            taken the lock. It must stop this job.
+    """
     claim = _claim(locks, Holder.this_process(launch_id))
     released = threading.Event()
 
@@ -110,6 +128,7 @@ def holding(locks: Path, launch_id: str, on_loss: Callable[[str], None]) -> Iter
 
 
 def _claim(locks: Path, me: Holder) -> Path:
+    """Create the next claim file unless the latest one's holder is alive. Retry if another job was faster."""
     while True:
         path, holder = _latest_claim(locks) or (None, None)
         if path and holder and _is_alive(path, holder):
@@ -138,6 +157,7 @@ def _start_time(process: psutil.Process) -> float:
 
 
 def _job_has_ended(job: str) -> bool:
+    """Whether Slurm says that the job no longer runs. A requeued job that is pending counts as ended."""
     try:
         states = slurm.ask("squeue", "--noheader", "--format=%T", f"--jobs={job}", seconds=20).split()
     except DstrainError as error:

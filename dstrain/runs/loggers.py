@@ -17,15 +17,17 @@ from dstrain.storage import atomic
 log = logging.getLogger(__name__)
 
 Write = Callable[[int, dict[str, float]], None]
+"""Logs one step to a service, given the step's number and its values by name."""
 Service = Callable[[Config, RunFolder, int], AbstractContextManager[Write]]
-"""Opens a logger for a run that has done so many steps."""
+"""Opens a logging service, given the config, the run folder and the number of steps already finished."""
 
 _PATIENCE_SECONDS = 30
-"""At the end, for what is still on its way. The run is saved by then."""
+"""How long `Logger.close` waits for queued metrics to be sent. The run is saved by then."""
 
 
 @contextmanager
 def logging_elsewhere(config: Config, folder: RunFolder, done: int) -> Iterator[list["Logger"]]:
+    """Yield a `Logger` for each service that the config turns on. `done` steps are already finished."""
     wanted = {
         "TensorBoard": (config.logging.tensorboard, _tensorboard),
         "W&B": (config.logging.wandb, _wandb),
@@ -39,6 +41,8 @@ def logging_elsewhere(config: Config, folder: RunFolder, done: int) -> Iterator[
 
 
 class Logger:
+    """A queue and a thread that forward metrics to one service. If the service fails, training goes on."""
+
     def __init__(self, name: str, service: Service, config: Config, folder: RunFolder, done: int) -> None:
         self._name = name
         self._waiting: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
@@ -46,10 +50,12 @@ class Logger:
         self._thread.start()
 
     def send(self, metrics: dict[str, Any]) -> None:
+        """Queue a step's metrics without blocking. They must include `step`, and only numbers are logged."""
         if self._thread.is_alive():
             self._waiting.put(dict(metrics))
 
     def close(self) -> None:
+        """Wait up to `_PATIENCE_SECONDS` for the queued metrics to be sent and the service to close."""
         self._waiting.put(None)
         self._thread.join(_PATIENCE_SECONDS)
         if self._thread.is_alive():

@@ -1,4 +1,4 @@
-"""What a checkpoint records about its run, and whether another config would be the same run."""
+"""Record a run's settings in each checkpoint, and detect the changes that would make a resume another run."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -23,6 +23,7 @@ _FREE_TO_CHANGE = (
     "train.stop_after",
     "train.timeout_minutes",
 )
+"""Config keys and sections that may differ on a resume without `--accept-changes`."""
 _JUDGED_BY_EFFECT = (
     "data",
     "experts",
@@ -32,16 +33,22 @@ _JUDGED_BY_EFFECT = (
     "train.epochs",
     "train.batch_size",
 )
-"""A moved file is the same file, and so many epochs are so many steps."""
+"""Config keys that are compared by their effect (fingerprints, step count, batch size), not as written.
+
+So a data file may move, and a number of epochs may be restated as the same number of steps.
+"""
 
 KEPT_IDS = "kept_ids"
+"""The name, among a checkpoint's extras, of the token ids that `model.trim_vocab` kept. Empty without it."""
 METHOD_STATE = "method/"
-"""Names among a checkpoint's extras."""
+"""The prefix, among a checkpoint's extras, of the tensors that hold the method's own state."""
 
 
 class RunRecord(BaseModel):
+    """The description of a run that each checkpoint's manifest stores, to check a resume and to export."""
+
     config: dict[str, Any]
-    """With the method's defaults written out."""
+    """The run's config as JSON values, with the method's defaults written out."""
     steps: int
     batch_size: int | None
     max_length: int
@@ -50,15 +57,18 @@ class RunRecord(BaseModel):
     """The fingerprint of the training tokens."""
     data_summary: str
     valid_data: str | None
+    """The fingerprint of the validation tokens followed by `validation.max_examples`, if there are any."""
     base: str | None
     """The fingerprint of the base model's weights, unless it started at random."""
     needs_base: bool
     """Whether some weights, frozen or trimmed away, are only in the base model."""
     valid_loss: float | None = None
+    """The validation loss at the checkpoint's step, if that step was validated."""
     best_valid_loss: float | None = None
+    """The lowest validation loss so far, which is tracked only with `checkpoint.keep_best`."""
 
     def changes_since(self, saved: "RunRecord") -> list[str]:
-        """A line for each difference that would alter the run."""
+        """Describe, a line each, the differences from `saved` that alter the run. More steps are allowed."""
         before, after = (dict(record._binding_settings()) for record in (saved, self))
         # A key that only one side has was added by a release whose default keeps the old behaviour.
         changed = [key for key in after if before.get(key, after[key]) != after[key]]
@@ -84,6 +94,7 @@ class RunRecord(BaseModel):
         return self.valid_data == saved.valid_data
 
     def _binding_settings(self) -> Iterator[tuple[str, Any]]:
+        """Yield the dotted key and the value of each setting that must stay the same on a resume."""
         yield "train.batch_size", self.batch_size
         yield "data.max_length", self.max_length
         for key, value in _flatten(self.config):
@@ -92,10 +103,12 @@ class RunRecord(BaseModel):
 
 
 def method_state(extras: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Pick the method's tensors out of a checkpoint's extras, under the names that the method gave them."""
     return {name.removeprefix(METHOD_STATE): extras[name] for name in extras if name.startswith(METHOD_STATE)}
 
 
 def refuse_changes(changes: list[str], output: str) -> UserError:
+    """Return, for the caller to raise, the error that refuses to resume `output` with `changes`."""
     listed = "".join(f"\n  {change}" for change in changes)
     return UserError(
         f"{output} holds a run that differs from this one:{listed}\n"

@@ -1,4 +1,4 @@
-"""Find a run's last whole checkpoint."""
+"""Find a run's latest intact checkpoint, to resume from or to export."""
 
 import itertools
 import logging
@@ -14,7 +14,11 @@ log = logging.getLogger(__name__)
 
 
 def recover(folder: RunFolder, ranks: Ranks) -> Checkpoint | None:
-    """The checkpoint to continue from, or None for a new run. Damaged ones are moved out of the way."""
+    """Return the latest intact checkpoint, or None for a new run. Call on every rank, with the lock held.
+
+    The ranks share the work of verifying checksums, and rank 0 moves damaged checkpoints to `damaged/`. If
+    none is intact, and the folder has damaged ones or a finished model, this raises instead of starting over.
+    """
     for step in reversed(ranks.from_main(folder.checkpoint_steps)):
         path = folder.checkpoint(step)
         damage = next(filter(None, ranks.gather(find_damage(path, ranks.rank, ranks.size))), None)
@@ -29,7 +33,10 @@ def recover(folder: RunFolder, ranks: Ranks) -> Checkpoint | None:
 
 
 def whole_checkpoint(folder: RunFolder, step: int | None = None) -> Checkpoint:
-    """The checkpoint of `step`, or the last whole one. It changes nothing, so a job may be running."""
+    """Return the verified checkpoint of `step`, or by default the latest intact one.
+
+    Unlike `recover`, this runs in one process and changes nothing on disk, so the run may be in progress.
+    """
     steps = folder.checkpoint_steps()
     if not steps:
         raise UserError(f"{folder.path} has no checkpoint yet.")

@@ -1,4 +1,4 @@
-"""When to save, and which checkpoints to keep."""
+"""Decide when a run saves a checkpoint, and which old checkpoints it deletes."""
 
 import logging
 import math
@@ -26,10 +26,20 @@ log = logging.getLogger(__name__)
 _MOST_FAILURES_IN_A_ROW = 3
 
 TrainState = Callable[[], tuple[Snapshot, Mapping[str, Tensor]]]
-"""Gives this rank's shards, and the extras that are the same on every rank."""
+"""Returns what to save: this rank's shards, and the extras that are the same on every rank."""
 
 
 class Saver:
+    """One rank's checkpoint policy: it starts saves, handles failed ones, and prunes old checkpoints.
+
+    `CheckpointWriter` writes and commits each checkpoint in the background. Old ones are deleted only after a
+    new one is committed.
+
+    Args:
+        record: Stored in each manifest. The saver updates its validation losses in place.
+        state: Called at each save, for the tensors to write.
+    """
+
     def __init__(
         self, config: CheckpointConfig, folder: RunFolder, record: RunRecord, ranks: Ranks, state: TrainState
     ) -> None:
@@ -42,11 +52,19 @@ class Saver:
         self._lead, self._save_seconds = SignalLeadTime(), 0.0
 
     def clock_due(self) -> bool:
+        """Whether `checkpoint.every_minutes` have passed since the last save began, by this rank's clock."""
         minutes = self._config.every_minutes
         return minutes is not None and time.monotonic() - self._last_save >= 60 * minutes
 
     def after_step(self, metrics: Metrics, *, clock_due: bool, leaving: bool) -> None:
-        """Save if there is a reason to. When `leaving`, the checkpoint is whole on return."""
+        """Start a save if one is due: by step count, by the clock, for a best loss or on leaving the loop.
+
+        Args:
+            metrics: The metrics of the step that has just ended.
+            clock_due: Whether `clock_due` was true on any rank. All ranks must pass the same value.
+            leaving: Whether the loop ends after this step. The call then waits for the save: on rank 0 it
+                returns once the checkpoint is committed, and raises if the save failed.
+        """
         step, valid_loss = metrics["step"], metrics.get("valid_loss", math.nan)
         best = self._record.best_valid_loss
         is_best = self._config.keep_best and valid_loss < (math.inf if best is None else best)
@@ -64,7 +82,11 @@ class Saver:
         self._lead.compare_with(metrics["tokens"] / metrics["tokens_per_s"], self._save_seconds)
 
     def wait(self, must_succeed: bool = False) -> None:
-        """Let the save in progress end. Training outlives a failed one, since a disk may free up."""
+        """Wait for the save in progress, if there is one.
+
+        A failed save only logs a warning, since disk space may free up. It raises `DstrainError`, on rank 0,
+        with `must_succeed` or after `_MOST_FAILURES_IN_A_ROW` failures.
+        """
         failure, step = self._writer.collect(), self._step_in_flight
         self._step_in_flight = None
         if step is None:
@@ -86,7 +108,7 @@ class Saver:
         self._step_in_flight, self._last_save = step, time.monotonic()
 
     def _committed(self, started: float) -> None:
-        """Runs on rank 0's writer thread, once a new checkpoint is whole."""
+        """Prune old checkpoints and time the save. Runs on rank 0's writer thread, just after the commit."""
         self._prune()
         self._save_seconds = time.monotonic() - started
 
@@ -104,6 +126,17 @@ class Saver:
 def steps_to_keep(
     steps: list[int], valid_losses: Mapping[int, float | None], config: CheckpointConfig
 ) -> set[int]:
+    """Choose the checkpoints to keep: the latest `keep`, multiples of `keep_every`, and the best if asked.
+
+    Args:
+        steps: The steps that have a checkpoint.
+        valid_losses: The validation loss at each step, or None where there is none to compare.
+
+    Example:
+        >>> config = CheckpointConfig(keep=1, keep_every=20, keep_best=True)
+        >>> sorted(steps_to_keep([10, 20, 30, 50], {10: 0.5, 30: 0.7}, config))
+        [10, 20, 50]
+    """
     keep = set(sorted(steps)[-config.keep :])
     if config.keep_every:
         keep |= {step for step in steps if step % config.keep_every == 0}

@@ -1,1 +1,4 @@
-"""Slurm jobs: what they ask for, their sbatch script, and requeueing before the time limit."""
+"""Submitting and requeueing Slurm jobs: their resources, their sbatch script and the time-limit signal.
+
+How the tasks of a running job find each other is in `dstrain.distributed.slurm`.
+"""

@@ -1,4 +1,8 @@
-"""Before the time limit, Slurm sends a warning. The run saves, and the job queues itself again."""
+"""Requeue a Slurm job that has saved its run because the time limit is near.
+
+The job script asks Slurm for a signal shortly before the limit. The training loop then commits a checkpoint
+and returns, and `train_on_rank` calls `requeue`. The requeued job runs the same command, which resumes.
+"""
 
 import logging
 import math
@@ -20,7 +24,11 @@ LEAD_VARIABLE = "DSTRAIN_SIGNAL_LEAD"
 
 
 def requeue(ranks: "Ranks") -> None:
-    """Call on every rank, once the run is saved. Outside Slurm it does nothing."""
+    """Have rank 0 requeue the Slurm job. Call on every rank, once the checkpoint is committed.
+
+    Nothing is requeued outside Slurm, or if any rank has received a stop signal, as from `scancel`. A failure
+    to requeue only logs a warning.
+    """
     job = job_id()
     if job is None:
         return
@@ -34,6 +42,7 @@ def requeue(ranks: "Ranks") -> None:
 
 
 def requeue_job(job: str) -> None:
+    """Run `scontrol requeue` on `job`, unless it is no longer running or has used up its requeues."""
     restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
     most = _number(MAX_REQUEUES_VARIABLE, MAX_REQUEUES)
     if restarts >= most:
@@ -45,13 +54,16 @@ def requeue_job(job: str) -> None:
 
 
 class SignalLeadTime:
-    """The time between the warning and the limit, in which a step must end and be saved."""
+    """A check that the time-limit signal comes early enough for a step to finish and be saved.
+
+    The job script gives the lead time, in seconds, in `LEAD_VARIABLE`. Without it, nothing is checked.
+    """
 
     def __init__(self) -> None:
         self._seconds = _number(LEAD_VARIABLE, math.inf)
 
     def compare_with(self, step_seconds: float, save_seconds: float) -> None:
-        """Warns at most once."""
+        """Log a warning, at most once, if a step and a save together take longer than the lead time."""
         needed = step_seconds + save_seconds
         if needed > self._seconds:
             log.warning(
@@ -63,7 +75,7 @@ class SignalLeadTime:
 
 
 def _number(variable: str, default: float) -> float:
-    """A slip in a job script must not cost the run."""
+    """Read a number from the environment. A malformed one gives `default`, so a typo cannot end a run."""
     try:
         return float(os.environ.get(variable, default))
     except ValueError:
@@ -72,7 +84,11 @@ def _number(variable: str, default: float) -> float:
 
 
 def job_id() -> str | None:
-    """The last task of an array has the array's own SLURM_JOB_ID, which would name its siblings too."""
+    """Return the id by which to requeue this Slurm job or array task, or None outside Slurm.
+
+    An array task is named `<array>_<task>`: the last task's SLURM_JOB_ID is the array's own, and would name
+    the other tasks too.
+    """
     if "SLURM_ARRAY_TASK_ID" in os.environ:
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     return os.environ.get("SLURM_JOB_ID")

@@ -1,4 +1,4 @@
-"""Fill the job script's template, and hand the script to sbatch."""
+"""Generate a Slurm job script from the shipped template, and submit it with sbatch."""
 
 import math
 import os
@@ -23,19 +23,26 @@ _MEMORY_MARGIN = 1.25
 
 @dataclass(frozen=True)
 class BatchJob:
+    """A dstrain command to run as a Slurm job, from which the sbatch options and script are generated."""
+
     site: Site
     name: str
+    """The job's name, unless `site.job_name` sets one."""
     folder: Path
     """Where the job's log, script and config go."""
     arguments: tuple[str, ...]
-    """The words after `dstrain`."""
+    """The command-line arguments after `dstrain`."""
     config: str | None = None
-    """For training: the config's text, which becomes the last argument. Such a job requeues itself."""
+    """A training job's config as YAML text, which the script saves and passes as the last argument.
+
+    Only such a job asks for the time-limit signal, and so requeues itself.
+    """
     array: int | None = None
-    """The tasks of a job array. Each gets its number as --index."""
+    """The number of tasks, for a job array. Each task gets its number as --index."""
     max_parallel: int | None = None
+    """The most tasks of the array that may run at once."""
     planned_host_bytes: int | None = None
-    """Of a node. A cluster's default is often less, so this is asked for unless the user asks."""
+    """The estimated host memory that each node needs. A cluster's default allocation is often less."""
 
     def __post_init__(self) -> None:
         for path in map(str, (self.folder, Path.cwd())):
@@ -46,14 +53,17 @@ class BatchJob:
 
     @property
     def planned_mem(self) -> str | None:
+        """The --mem to request: the estimate plus a margin. None without one, or if the user set memory."""
         if not self.planned_host_bytes or self.site.has_memory_request:
             return None
         return f"{math.ceil(_MEMORY_MARGIN * self.planned_host_bytes / 2**30)}G"
 
     def log(self, job: str) -> Path:
+        """Return the log file of the job whose id is `job`. For an array, a glob of its tasks' logs."""
         return self.folder / (f"{job}_*.log" if self.array else f"{job}.log")
 
     def options(self) -> list[str]:
+        """Return the job's sbatch options, with the user's own last so that they take precedence."""
         site = self.site
         gpus = f"{site.gpu_type}:{site.gpus}" if site.gpu_type else site.gpus
         throttle = f"%{self.max_parallel}" if self.max_parallel else ""
@@ -62,7 +72,7 @@ class BatchJob:
             "array": f"0-{self.array - 1}{throttle}" if self.array else None,
             "nodes": site.nodes,
             "ntasks-per-node": site.tasks,
-            # Not for each task: NCCL's fastest paths need a rank to see its neighbours' GPUs.
+            # Per node, not per task: NCCL's fastest paths need a rank to see its neighbours' GPUs.
             "gpus-per-node": gpus if site.gpus and not site.has_own_gpu_request else None,
             "cpus-per-task": site.cpus,
             "mem": site.mem or self.planned_mem,
@@ -76,6 +86,7 @@ class BatchJob:
         return [*ours, "--requeue", *site.sbatch]
 
     def script(self) -> str:
+        """Return the text of the job script."""
         parts = {
             "directives": [f"#SBATCH {_directive(option)}" for option in self.options()],
             "setup": list(self.site.setup),
@@ -92,6 +103,7 @@ class BatchJob:
         return re.sub(r"\{\{(\w+)\}\}(\n?)", fill, template)  # in one pass, so users' braces stay
 
     def _frozen_config(self) -> list[str]:
+        """Return the script's lines that write the embedded config to `<job id>.yaml` at each start."""
         if self.config is None:
             return []
         return [
@@ -131,6 +143,7 @@ def _directive(option: str) -> str:
 
 
 def require_sbatch() -> None:
+    """Raise `UserError` unless sbatch is on the PATH."""
     if not shutil.which("sbatch"):
         raise UserError(
             "There is no sbatch on this machine. Submit from a cluster's login node, "
@@ -139,7 +152,7 @@ def require_sbatch() -> None:
 
 
 def queue(job: BatchJob) -> str:
-    """Returns the job's id."""
+    """Submit `job` with sbatch, keep its script as `<job id>.sbatch` in `job.folder`, and return the id."""
     script = atomic.partial_path(job.folder / "job.sbatch")
     with explaining_os_error(f"Cannot write to {job.folder}", UserError, "Choose another place."):
         job.folder.mkdir(parents=True, exist_ok=True)  # without it, Slurm fails the job and leaves no log
@@ -161,7 +174,7 @@ def queue(job: BatchJob) -> str:
 
 
 def _submitting_environment() -> dict[str, str]:
-    """Inside another job, that job's variables would pass to the new one and mislead its srun."""
+    """Return sbatch's environment, without an enclosing job's variables, which would mislead the new srun."""
     if "SLURM_JOB_ID" not in os.environ:
         return dict(os.environ)
     return {

@@ -1,4 +1,4 @@
-"""What a Slurm job asks for: a site file's settings, and the flags that go over them."""
+"""Load a Slurm job's resources and options, from a cluster's site file and the flags that override it."""
 
 import os
 import re
@@ -19,7 +19,12 @@ _LISTS = ("sbatch", "srun", "setup")
 
 
 def seconds_of(time: str) -> int:
-    """Read a time limit in any of sbatch's forms."""
+    """Convert a time limit, in any of sbatch's forms, to seconds.
+
+    Example:
+        >>> [seconds_of(time) for time in ("90", "1:30", "12:00:00", "2-12")]
+        [5400, 90, 43200, 216000]
+    """
     match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)
     if not match:
         raise ValueError(f"'{time}' is not a time limit. Write 90 (minutes), 12:00:00 or 2-00:00:00.")
@@ -40,7 +45,7 @@ def _one_line(text: str) -> str:
 
 
 def _one_option(text: str) -> str:
-    """As one word, whether it was written `--exclude=n1`, `--exclude n1` or `-x n1`."""
+    """Normalise an option to one argument, whether written `--exclude=n1`, `--exclude n1` or `-x n1`."""
     match = re.fullmatch(r"(--[a-z][\w-]*)(?:(?:=| +)(.*))?|(-[A-Za-z]) *(.*)", _one_line(text).strip())
     if not match:
         raise ValueError(f"'{text}' is not an option. Write one option an entry, such as --exclude=node7.")
@@ -59,7 +64,7 @@ Options = Annotated[tuple[Annotated[str, AfterValidator(_one_option)], ...], Bef
 
 
 class Site(Settings):
-    """Each key is a flag of `dstrain submit`, whose help describes it."""
+    """The resources and Slurm options of a job. Each field is a flag of `dstrain submit`, described there."""
 
     nodes: PositiveInt = 1
     gpus_per_node: NonNegativeInt | None = None
@@ -101,33 +106,37 @@ class Site(Settings):
 
     @property
     def gpus(self) -> int:
-        """On each node."""
+        """The number of GPUs on each node, which is 1 by default."""
         return 1 if self.gpus_per_node is None else self.gpus_per_node
 
     @property
     def has_own_gpu_request(self) -> bool:
-        """Some clusters take only another form of it, such as --gres=gpu:8."""
+        """Whether the `sbatch` options ask for GPUs. Some clusters accept only forms like --gres=gpu:8."""
         return any(re.match(r"--gres=.*gpu|--gpus|-G", option) for option in self.sbatch)
 
     @property
     def has_memory_request(self) -> bool:
+        """Whether the user has asked for memory: by `mem`, an `sbatch` option or an SBATCH_MEM_* variable."""
         in_environment = any(os.environ.get(f"SBATCH_MEM_PER_{unit}") for unit in ("NODE", "CPU", "GPU"))
         in_options = any(re.match(r"--mem(=|-per-)", option) for option in self.sbatch)
         return bool(self.mem) or in_options or in_environment
 
     @property
     def tasks(self) -> int:
-        """On each node."""
+        """The number of tasks, and so of ranks, on each node."""
         return self.tasks_per_node or self.gpus or 1
 
     @property
     def cpus(self) -> int:
-        """For each task."""
+        """The number of CPUs for each task."""
         return self.cpus_per_task or (4 if self.gpus else 1)
 
     @property
     def lead(self) -> int:
-        """Seconds between the warning and the time limit. A short job must not spend itself on them."""
+        """The seconds by which the time-limit signal precedes the limit.
+
+        The default is capped at a quarter of the limit, so that a short job still has time to train.
+        """
         return self.signal_lead or min(_USUAL_LEAD_SECONDS, self._seconds // 4) or _USUAL_LEAD_SECONDS
 
     @property
@@ -136,12 +145,20 @@ class Site(Settings):
         return seconds_of(self.time) if self.time else 0
 
     def for_one_process(self) -> Self:
+        """Return a copy for a single task on one node, with one GPU only if `gpus_per_node` asks."""
         gpus = min(1, self.gpus_per_node or 0)
         return self.model_copy(update={"nodes": 1, "tasks_per_node": 1, "gpus_per_node": gpus})
 
 
 def load_site(path: str | Path | None, flags: Mapping[str, Any]) -> Site:
-    """A flag replaces the site file's value, or adds to its list."""
+    """Read the site file, if there is one, and apply the command line's flags to it.
+
+    Args:
+        path: The site file. By default $DSTRAIN_SITE, or else `dstrain/site.yaml` in the user's config
+            folder.
+        flags: Values by field name, with None for a flag not given. `sbatch`, `srun` and `setup` add to the
+            file's lists, and any other flag replaces the file's value.
+    """
     values = _read(found) if (found := _find(path)) else {}
     for name, value in flags.items():
         if name in _LISTS:
@@ -160,7 +177,7 @@ def _find(path: str | Path | None) -> Path | None:
 
 def _read(path: Path) -> dict[str, Any]:
     given = read_yaml(path)
-    # As typed: YAML would read the time 12:00:00 as the number 43200, which to Slurm is 30 days.
+    # Read as text: YAML would take the time 12:00:00 for the number 43200, which to Slurm is 30 days.
     typed = yaml.load(path.read_bytes(), yaml.BaseLoader)
     values = {key.replace("-", "_"): text for key, text in typed.items() if given.get(key, "") is not None}
     try:

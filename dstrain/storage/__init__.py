@@ -1,1 +1,1 @@
-"""Files that appear whole or not at all, and tensors read and written in bounded memory."""
+"""File utilities that know nothing of runs or models: atomic writes, and tensor I/O in bounded memory."""

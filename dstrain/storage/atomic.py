@@ -1,4 +1,7 @@
-"""Write files and folders so that a kill at any moment leaves the old content or the new."""
+"""Write files and folders atomically, so that a killed process never leaves one half written.
+
+Content is written under a hidden name that ends in `.partial`, synced to disk, and then renamed.
+"""
 
 import json
 import os
@@ -14,7 +17,7 @@ from dstrain.errors import UserError
 
 
 def sync(path: Path) -> None:
-    """Wait until a file's bytes, or a folder's entries, are on the disk."""
+    """Call `fsync` on a file or a folder, so that its bytes or its entries are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -23,23 +26,26 @@ def sync(path: Path) -> None:
 
 
 def partial_path(path: Path) -> Path:
-    """A hidden, unique name beside `path`, for content that is not whole."""
+    """Return a hidden, unique name beside `path`, for content that is still being written or deleted."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
 def remove_partials(folder: Path) -> None:
-    """Clear what killed writers left. Only for a caller that owns `folder`."""
+    """Delete the `.partial` entries that killed writers left. Nothing else may be writing to `folder`."""
     for path in folder.glob(".*.partial"):
         remove(path)
 
 
 def discard(path: Path) -> None:
-    """Remove a folder in such a way that it is never seen half empty."""
+    """Delete a folder after renaming it to a hidden name, so that it is never seen half deleted."""
     remove(path.rename(partial_path(path)))
 
 
 def publish(partial: Path, path: Path) -> None:
-    """Give finished content its name, in place of what had that name."""
+    """Commit the finished file or folder `partial`: sync it, and rename it over `path`.
+
+    An existing folder has to be renamed aside first, so `path` is missing for a moment.
+    """
     for written in [*partial.rglob("*"), partial]:
         sync(written)
     previous = path.rename(partial_path(path)) if path.is_dir() and partial.is_dir() else None
@@ -51,7 +57,7 @@ def publish(partial: Path, path: Path) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[Path]:
-    """Yield a name at which to make a file or a folder. It becomes `path` if the block succeeds."""
+    """Yield a temporary path at which to create a file or a folder, and publish it as `path` on success."""
     partial = partial_path(path)
     try:
         yield partial
@@ -61,7 +67,10 @@ def writing(path: Path) -> Iterator[Path]:
 
 
 def appears(path: Path, seconds: float = 20) -> bool:
-    """Whether a file that another node has made shows here. A network file system may lag."""
+    """Wait up to `seconds` for a file that another node has created, since a network file system may lag.
+
+    Returns whether the file exists.
+    """
     deadline = time.monotonic() + seconds
     while not path.exists():
         if time.monotonic() > deadline:
@@ -71,15 +80,18 @@ def appears(path: Path, seconds: float = 20) -> bool:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 text file atomically."""
     with writing(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write `value` as an indented JSON file, atomically."""
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
 def remove(path: Path) -> None:
+    """Delete a file or a folder tree, if it exists. Errors in deleting a tree are ignored."""
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
     else:
@@ -87,6 +99,7 @@ def remove(path: Path) -> None:
 
 
 def new_folder(output: str | Path) -> Path:
+    """Return the absolute path of `output`, refusing a file or a non-empty folder. Nothing is created."""
     target = Path(output).expanduser().resolve()
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{output} already exists. Choose a new folder, or remove that one.")
@@ -94,7 +107,7 @@ def new_folder(output: str | Path) -> Path:
 
 
 def create_json(path: Path, value: Any) -> bool:
-    """Write the file unless it exists, and say whether this call did. Of several writers, one succeeds."""
+    """Create a JSON file unless it exists, and return whether this call did. Of racing writers, one wins."""
     draft = partial_path(path)
     try:
         write_json(draft, value)

@@ -18,12 +18,14 @@ from dstrain.storage.tensors import SAFETENSORS_CODES, Shape
 
 _DTYPES = {code: dtype for dtype, code in SAFETENSORS_CODES.items()}
 _MOST_KEPT_OPEN = 256
-"""Of the 1,024 files that a process may usually have open. Any more are opened for each read."""
+"""How many files stay open, of the 1,024 that a process is usually allowed. Others reopen for each read."""
 
 _kept_open: weakref.WeakSet["SafetensorsFile"] = weakref.WeakSet()
 
 
 class SafetensorsFile:
+    """A `TensorSource` of one safetensors file, which reads only the bytes of the slice that is asked for."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         with safe_open(path, "pt"):  # refuses a header that does not fit the file
@@ -43,7 +45,7 @@ class SafetensorsFile:
             file.close()
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        """The elements [start, stop) of the flattened tensor."""
+        """Read the elements [start, stop) of the flattened tensor `name`."""
         entry = self._entries[name]
         dtype, (first, end) = _DTYPES[entry["dtype"]], entry["data_offsets"]
         begin = first + start * dtype.itemsize

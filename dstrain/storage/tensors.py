@@ -1,4 +1,4 @@
-"""Sources of tensors that give any slice, and a writer that holds one tensor at a time."""
+"""Read named tensors by slices (`TensorSource`), and write safetensors files one tensor at a time."""
 
 import json
 import math
@@ -36,16 +36,18 @@ SAFETENSORS_CODES = {
 
 
 class TensorSource(Protocol):
-    """Named tensors that can be read in part, so that no rank needs the whole of any."""
+    """A set of named tensors that can be read by slices, so that no rank has to load a whole tensor."""
 
     @property
     def shapes(self) -> Mapping[str, Shape]: ...
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        """The elements [start, stop) of the flattened tensor. The caller must not change them."""
+        """Read the elements [start, stop) of the flattened tensor `name`. The caller must not modify them."""
 
 
 class TensorSpec(NamedTuple):
+    """The shape and dtype of a tensor, without its values."""
+
     shape: Shape
     dtype: torch.dtype
 
@@ -55,21 +57,35 @@ class TensorSpec(NamedTuple):
 
 
 def read_whole(source: TensorSource, name: str) -> Tensor:
+    """Read all of the tensor `name` from `source`, in its own shape."""
     shape = source.shapes[name]
     return source.read(name, 0, math.prod(shape)).view(shape)
 
 
 def read_by_rows(shape: Shape, start: int, stop: int, rows: Callable[[int, int], Tensor]) -> Tensor:
-    """The flat elements [start, stop) of a tensor of which `rows(first, end)` gives whole rows."""
+    """Return the flat elements [start, stop) of a tensor that can only be produced in whole rows.
+
+    `rows(first, end)` must return the rows [first, end) of the tensor, whose full shape is `shape`.
+
+    Example:
+        >>> table = torch.arange(12).view(4, 3)
+        >>> read_by_rows((4, 3), 4, 8, lambda first, end: table[first:end]).tolist()
+        [4, 5, 6, 7]
+    """
     width = math.prod(shape[1:])
     first = start // width
     return rows(first, -(-stop // width)).reshape(-1)[start - first * width : stop - first * width]
 
 
 def write_safetensors(path: Path, specs: Mapping[str, TensorSpec], produce: Callable[[str], Tensor]) -> str:
-    """Write a safetensors file, asking for one tensor at a time, and return the file's checksum.
+    """Write a safetensors file one tensor at a time, and return the file's XXH3-128 checksum.
 
     The library's own writer needs every tensor in memory at once.
+
+    Args:
+        specs: The shape and dtype to store for each name.
+        produce: Returns the tensor of a name. It is called once for each, and the result is cast to the
+            spec's dtype.
     """
     names = sorted(specs, key=lambda name: -specs[name].dtype.itemsize)  # keeps each tensor aligned
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -100,11 +116,12 @@ def _bytes_of(tensor: Tensor, spec: TensorSpec) -> memoryview:
 
 
 def specs_of(tensors: Mapping[str, Tensor]) -> dict[str, TensorSpec]:
+    """Return the shape and dtype of each tensor, as `write_safetensors` takes them."""
     return {name: TensorSpec(tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
 
 
 class Overlay:
-    """Several sources as one. The first that has a name gives it."""
+    """A `TensorSource` that combines several. Each name is read from the first source that has it."""
 
     def __init__(self, *sources: TensorSource) -> None:
         self._sources = {name: source for source in reversed(sources) for name in source.shapes}
@@ -115,7 +132,7 @@ class Overlay:
 
 
 class Renamed:
-    """Some of a source's tensors, under the keys of `names`."""
+    """A `TensorSource` of some of `source`'s tensors. `names` maps each new name to the name in `source`."""
 
     def __init__(self, source: TensorSource, names: Mapping[str, str]) -> None:
         self._source, self._names = source, names
@@ -126,12 +143,13 @@ class Renamed:
 
 
 def under(prefix: str, source: TensorSource) -> TensorSource:
-    """The tensors whose names start with `prefix`, without it."""
+    """Return a source of the tensors whose names start with `prefix`, with the prefix removed."""
     return Renamed(
         source, {name.removeprefix(prefix): name for name in source.shapes if name.startswith(prefix)}
     )
 
 
 def check_dtype(dtype: str | None) -> None:
+    """Raise `UserError` unless `dtype` is None or a key of `DTYPES`."""
     if dtype is not None and dtype not in DTYPES:
         raise UserError(f"There is no dtype '{dtype}'. {did_you_mean(dtype, DTYPES)}")

@@ -1,4 +1,4 @@
-"""The training loop of a run that is only measured, and so writes nothing."""
+"""Build a training loop that writes nothing, for measuring the time and memory of real steps."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +16,11 @@ from dstrain.training.spec import RunSpec
 
 
 def dry_loop(spec: RunSpec, meta_model: MetaModel, ranks: Ranks, steps: int) -> Loop:
-    """Call its `take_step` for up to `steps` steps. Only `run` would save or report."""
+    """Load the model, and return a `Loop` whose `take_step` may be called for steps 1 to `steps`.
+
+    The learning-rate schedule is lengthened if it has fewer steps. Do not call the loop's `run`, which would
+    save checkpoints.
+    """
     config, train = spec.config, spec.config.train
     spec = replace(spec, schedule=Schedule(train, max(steps, spec.schedule.steps)))
     precision = choose_precision(train.precision, ranks.device)

@@ -1,4 +1,4 @@
-"""Load a run's weights into the engine: from the base model, or from where the run left off."""
+"""Load a run's weights and optimiser state into the ZeRO-3 engine, from the base model or a checkpoint."""
 
 import torch
 
@@ -29,6 +29,16 @@ def load_train_module(
     checkpoint: Checkpoint | None,
     ranks: Ranks,
 ) -> TrainModule:
+    """Shard the network over the ranks, load its weights, and return it ready to train. Call on every rank.
+
+    This also applies the options that change the network: vocabulary trimming, activation checkpointing, a
+    frozen reference model and compilation.
+
+    Args:
+        meta_model: The network on the meta device, and its starting weights. The network is sharded in place.
+        ds_config: The completed DeepSpeed config, from `RunSpec.ds_config`.
+        checkpoint: Supplies the trained weights, Adam's moments and the method's state. None for a new run.
+    """
     config, network, weights = spec.config, meta_model.network, meta_model.weights
     extras = checkpoint.extras() if checkpoint else {}
     if config.model.trim_vocab:
@@ -43,7 +53,7 @@ def load_train_module(
     dtype = torch.bfloat16 if ds_config["bf16"]["enabled"] else torch.float32
     hvp = ShardedHvp(network, network.weightless_copy(), ranks, dtype) if spec.method.needs_twin else None
     if config.train.gradient_checkpointing:
-        # Comparing each recomputed tensor with its first form is a tenth of the host's time.
+        # Checking each recomputed tensor against the original would take a tenth of the host's time.
         network.model.activation_checkpointing_enable({"use_reentrant": False, "determinism_check": "none"})
     if ranks.device.type == "cpu":
         network.use_sparse_embedding_gradient()
@@ -69,7 +79,11 @@ def load_train_module(
 def reload_train_module(
     train_module: TrainModule, meta_model: MetaModel, checkpoint: Checkpoint | None
 ) -> None:
-    """Turn a learner to another run of the same blueprint. Its frozen weights stay where they are."""
+    """Reuse a loaded `TrainModule` for another run of the same `MetaModel`, such as the next expert.
+
+    The trained weights and the optimiser state are reset, or read from `checkpoint`. The frozen weights are
+    not loaded again.
+    """
     if checkpoint:
         _check_fit(train_module.network, checkpoint)
     train_module.engine.restart(checkpoint.source() if checkpoint else meta_model.weights)
@@ -78,6 +92,7 @@ def reload_train_module(
 
 
 def _check_fit(network: Network, checkpoint: Checkpoint) -> None:
+    """Refuse a checkpoint whose tensors differ, in name or shape, from the network's trainable weights."""
     trained = {name: weight for name, weight in network.weights().items() if weight.requires_grad}
     wanted = {name: tuple(whole_shape(weight)) for name, weight in trained.items()}
     if differing := sorted(set(wanted.items()) ^ set(checkpoint.manifest.shapes.items())):

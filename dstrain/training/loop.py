@@ -1,4 +1,4 @@
-"""The one training loop."""
+"""The training loop that every method uses: take a step, validate, report, save, and stop on a signal."""
 
 import signal
 import time
@@ -15,32 +15,44 @@ from dstrain.training.spec import RunSpec
 from dstrain.training.train_module import TrainModule
 from dstrain.training.validation import validate
 
-_SIGNALS = (*STOP_SIGNALS, *TIME_LIMIT_SIGNALS)  # a stop outranks a warning
+_SIGNALS = (*STOP_SIGNALS, *TIME_LIMIT_SIGNALS)  # in order of priority: a stop signal prevents a requeue
 
 
 class LoopResult(NamedTuple):
+    """The last step that the loop took and saved, and the signal that arrived by then, if any."""
+
     step: int
     signal: signal.Signals | None
 
 
 class AgreedFlags(NamedTuple):
-    """Clocks and signals are local to a rank. This is what all ranks have agreed to act on."""
+    """The decisions that all ranks act on after a step.
+
+    Signals and clocks are local to a rank, so the flags are all-reduced: one rank's flag counts for all.
+    """
 
     signal: signal.Signals | None
     save_due: bool
+    """Whether `checkpoint.every_minutes` have passed since the last save."""
 
 
 @dataclass
 class Loop:
+    """The training loop of one rank. All ranks run it in lockstep."""
+
     spec: RunSpec
     step_source: StepSource
     train_module: TrainModule
     saver: Saver
     reporter: Reporter
     skipped_in_a_row: int = 0
+    """The number of consecutive steps, up to the latest, whose loss or gradient was not finite."""
 
     def run(self, first: int, last: int) -> LoopResult:
-        """Train steps `first` to `last`, or until a signal, and leave a checkpoint of the final one."""
+        """Train steps `first` to `last` inclusive, or until a signal arrives, and save the final step.
+
+        On rank 0, that checkpoint is committed when this returns. Other ranks have only written their shards.
+        """
         if first == 1 and self.spec.config.validation.at_start:
             self.validate(step=0)
         for step in range(first, last + 1):
@@ -56,6 +68,10 @@ class Loop:
         return LoopResult(step, agreed.signal)
 
     def take_step(self, step: int) -> tuple[Metrics, AgreedFlags]:
+        """Accumulate the gradient of `step`, update the weights, and return the step's metrics and flags.
+
+        One all-reduce carries both the losses and the flags.
+        """
         started = time.perf_counter()
         examples = self.step_source(step)
         own_metrics = self.spec.method.before_step(examples, step)
@@ -78,10 +94,12 @@ class Loop:
         return metrics, AgreedFlags(received, save_due > 0)
 
     def validation_due(self, step: int, hurried: bool) -> bool:
+        """Whether to validate after `step`. If `hurried` by a signal, only after the run's last step."""
         every = self.spec.config.validation.every_steps
         return step == self.spec.schedule.steps or bool(every and step % every == 0 and not hurried)
 
     def validate(self, step: int) -> Metrics:
+        """Run and report a validation, and return its scores: none without validation data or probes."""
         if self.spec.valid is None and not self.spec.config.validation.probes:
             return {}
         validation = validate(self.train_module, self.spec)
@@ -89,6 +107,7 @@ class Loop:
         return dict(validation.scores)
 
     def stop_if_diverged(self, metrics: Metrics) -> None:
+        """Count skipped steps, and raise `DstrainError` after `train.max_skipped_steps` in a row."""
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if metrics.get("skipped") else 0
         if self.skipped_in_a_row >= self.spec.config.train.max_skipped_steps:
             self.saver.wait()

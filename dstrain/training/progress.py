@@ -1,4 +1,4 @@
-"""A progress bar on a terminal, and plain lines anywhere else."""
+"""Show training progress: as a bar on a terminal, and as plain lines in a log."""
 
 import logging
 import statistics
@@ -19,6 +19,15 @@ _RECENT_STEPS = 20
 
 
 class Progress:
+    """A display of the step, the loss, the throughput and the estimated time left.
+
+    Args:
+        bar: The bar to draw. If it is disabled, plain lines are printed instead.
+        done: The number of steps that were finished before this start.
+        steps: The run's total number of steps.
+        line_seconds: The least time between two plain lines.
+    """
+
     def __init__(self, bar: rich.progress.Progress, done: int, steps: int, line_seconds: float) -> None:
         self._bar, self._steps, self._line_seconds = bar, steps, line_seconds
         self._task = bar.add_task("starting", total=steps, completed=done)
@@ -26,6 +35,7 @@ class Progress:
         self._last_line = -float("inf")
 
     def update(self, step: int, loss: float, tokens: int, tokens_per_s: float) -> None:
+        """Show a finished step. The time left is estimated from the median duration of recent steps."""
         self._recent.append(tokens / tokens_per_s)
         left = timedelta(seconds=round(statistics.median(self._recent) * (self._steps - step)))
         figures = f"loss {loss:.4f}  {tokens_per_s:,.0f} tokens/s  {left} left"
@@ -38,7 +48,7 @@ class Progress:
 
 @contextmanager
 def showing_progress(terminal: TextIO, done: int, steps: int, line_seconds: float) -> Iterator[Progress]:
-    """While this is open, dstrain's messages go to `terminal`, above the bar."""
+    """Yield a `Progress` that draws on `terminal`. In the block, dstrain's messages print above the bar."""
     console = Console(file=terminal, highlight=False, force_terminal=terminal.isatty(), force_jupyter=False)
     columns = ("step", rich.progress.MofNCompleteColumn(), rich.progress.BarColumn(), "{task.description}")
     bar = rich.progress.Progress(
@@ -58,6 +68,13 @@ def showing_progress(terminal: TextIO, done: int, steps: int, line_seconds: floa
 
 
 def printable(text: str, limit: int = 160) -> str:
-    """A user's text on one short line, with nothing in it that a terminal would obey."""
+    """Shorten a user's text to one line of about `limit` characters, with no terminal control characters.
+
+    Example:
+        >>> printable("one" + chr(10) + "two")
+        'one two'
+        >>> printable("abcdefghij", limit=4)
+        'ab ... ij'
+    """
     line = "".join(character if character.isprintable() else " " for character in text)
     return line if len(line) <= limit else f"{line[: limit // 2]} ... {line[-limit // 2 :]}"

@@ -1,4 +1,4 @@
-"""Tell the user, and the run folder, how training goes. Only rank 0 does."""
+"""Report metrics and validation results to the terminal, the run folder and external loggers, on rank 0."""
 
 import logging
 from collections.abc import Sequence
@@ -18,16 +18,21 @@ _SAMPLES_SHOWN = 4
 
 
 class Reporter:
-    """Stays silent. Ranks other than 0 use it as it is."""
+    """The interface through which the loop reports. This base class, for ranks other than 0, does nothing."""
 
     def step(self, metrics: Metrics) -> None:
-        pass
+        """Report the metrics of a finished training step."""
 
     def validation(self, step: int, validation: Validation) -> None:
-        pass
+        """Report a validation that ran after `step`, which is 0 for the one before training."""
 
 
 class MainReporter(Reporter):
+    """Rank 0's reporter, which writes the run's JSON Lines files, feeds the loggers and shows progress.
+
+    Each validation score is printed beside its value at the run's first validation.
+    """
+
     def __init__(self, folder: RunFolder, progress: Progress, loggers: Sequence[Logger]) -> None:
         self._folder, self._progress, self._loggers = folder, progress, loggers
         self._metrics, self._samples = JsonlWriter(folder.metrics), JsonlWriter(folder.samples)
@@ -35,6 +40,7 @@ class MainReporter(Reporter):
         self._baseline = {name: value for name, value in first.items() if value is not None}
 
     def start(self, done: int, ranks: Ranks) -> None:
+        """Record in `starts.jsonl` that training starts or resumes now, with `done` steps finished."""
         time = datetime.now().astimezone().isoformat(" ", "seconds")
         line = {"step": done, "ranks": ranks.size, "device": ranks.device.type, "time": time}
         JsonlWriter(self._folder.starts).append(line)

@@ -1,4 +1,4 @@
-"""All that can be built and checked from a config before any weights load."""
+"""Build and check everything about a run that needs no weights: method, data, example order and schedule."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,10 @@ from dstrain.training.schedule import Schedule
 
 @dataclass(frozen=True)
 class RunSpec:
-    """What a run will train on. It needs only the model's config and tokenizer."""
+    """A run's config, with the method, tokenised data, example order and schedule that follow from it.
+
+    Building one needs only the model's config and tokenizer, not its weights.
+    """
 
     config: Config
     method: Method
@@ -33,6 +36,7 @@ class RunSpec:
 
     @property
     def step_source(self) -> StepSource:
+        """The function from a step's number to the examples of that step, for all ranks together."""
         return CorpusSteps(self.train, self.order)
 
     @property
@@ -42,16 +46,16 @@ class RunSpec:
         return self.config.model_copy(update={"method": self.config.method.parse(method)})
 
     def meta_model(self) -> MetaModel:
-        """The network before the first step. It fetches the base model's files, and checks their shapes."""
+        """Build the untrained network on the meta device, fetching the base model's files to check shapes."""
         return base_meta_model(self.config, self.method, base_files(self.config.model))
 
     def ds_config(self, precision: str) -> DeepSpeedConfig:
-        """The config's DeepSpeed JSON, completed for this model."""
+        """Return the DeepSpeed config that the run names, completed for this model and `precision`."""
         width = self.method.architecture.config.hidden_size
         return ds_config_for(self.config.deepspeed, self.config.train, precision, width)
 
     def record(self, precision: str, base: str | None, needs_base: bool) -> RunRecord:
-        """What the run's checkpoints say about it. The arguments are fields of `RunRecord`."""
+        """Build the `RunRecord` that the run's checkpoints store. The arguments are fields of that class."""
         valid_data = f"{self.valid.fingerprint} {self.config.validation.max_examples}" if self.valid else None
         return RunRecord(
             config=self.resolved_config.model_dump(mode="json"),
@@ -67,12 +71,13 @@ class RunSpec:
         )
 
     def used_ids(self) -> np.ndarray:
-        """The vocabulary that `model.trim_vocab` keeps."""
+        """Return the sorted token ids that `model.trim_vocab` keeps: the training data's and the special."""
         special = sorted(self.method.architecture.tokenizer.special_ids)
         return np.union1d(self.train.used_ids(), special).astype(np.int64)
 
 
 def build_run_spec(config: Config) -> RunSpec:
+    """Create the config's method, and load its data. Data that is not cached is tokenised, which is slow."""
     check_metrics(config.validation.metrics)
     architecture = load_architecture(config.model.name, config.model.revision)
     method = create_method(config.method, architecture, config.data.max_length)

@@ -1,4 +1,4 @@
-"""A method and its sharded network: the passes over one step's examples."""
+"""Run a method's forward and backward passes on the sharded network, one micro-batch at a time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +22,12 @@ from dstrain.runs.record import KEPT_IDS, METHOD_STATE
 
 @dataclass(frozen=True)
 class TrainModule:
+    """A training method together with the network and the ZeRO-3 engine that it trains, on one rank.
+
+    `accumulate`, `measure` and `generate` issue collectives, so every rank must call them with the same
+    examples. The first two then take this rank's part of those examples.
+    """
+
     method: Method
     network: Network
     engine: Engine
@@ -29,7 +35,12 @@ class TrainModule:
     ranks: Ranks
 
     def accumulate(self, examples: Sequence[Tokens], step: int) -> dict[str, Tensor]:
-        """Add up the step's gradient. Returns this rank's share of `loss` and of each `<term>_loss`."""
+        """Run forward and backward on this rank's micro-batches of a step, without updating the weights.
+
+        Returns:
+            This rank's share of `loss` and, if the loss has several terms, of each `<term>_loss`. The shares
+                of all ranks sum to the step's losses.
+        """
         self._set_training(True)
         terms = self.method.terms_at(examples, self.train.seed, step)
         shares = []
@@ -42,7 +53,10 @@ class TrainModule:
 
     @torch.no_grad()
     def measure(self, examples: Sequence[Tokens]) -> dict[str, float]:
-        """The losses over all ranks without dropout. The noise is that of step 0, the same every time."""
+        """Return the losses on `examples`, summed over the ranks, with no dropout and no gradient.
+
+        A method's random noise is that of step 0, so repeated measurements are comparable.
+        """
         self._set_training(False)
         terms = self.method.terms_at(examples, self.train.seed, step=0)
         share = _total([self._losses(batch, terms) for batch in self._prepared_batches(examples, step=0)])
@@ -50,7 +64,10 @@ class TrainModule:
 
     @torch.no_grad()
     def generate(self, examples: Sequence[Example], decoding: object) -> list[str]:
-        """Every rank answers every prompt, so all run the same passes however long the answers are."""
+        """Generate a response to each prompt, with `decoding` settings that the method has made.
+
+        Every rank decodes every prompt, so all run the same all-gathers however long the responses are.
+        """
         self._set_training(False)
         request = Request(examples, range(len(examples)), decoding, self.train.micro_batch_tokens)
         generations = self.engine.run(partial(self.method.generate, self.network, request))
@@ -58,6 +75,7 @@ class TrainModule:
         return [generation.text for generation in generations]
 
     def micro_batches(self, examples: Sequence[Tokens], step: int) -> list[MicroBatch]:
+        """Split a step's examples among the ranks, and return this rank's micro-batches."""
         return micro_batches(
             examples,
             self.method.cost,
@@ -69,7 +87,10 @@ class TrainModule:
         )
 
     def state(self) -> tuple[Snapshot, dict[str, Tensor]]:
-        """What a checkpoint holds: this rank's shards, then the method's state and the trained token ids."""
+        """Return what a checkpoint stores: this rank's shards, and the extras that all ranks have alike.
+
+        The extras are the method's state and the token ids that a trimmed vocabulary keeps.
+        """
         extras = {METHOD_STATE + name: tensor for name, tensor in self.method.state().items()}
         return self.engine.snapshot(), extras | {KEPT_IDS: self.network.vocabulary.kept}
 
@@ -79,6 +100,7 @@ class TrainModule:
         return batches
 
     def _losses(self, batch: MicroBatch, terms: dict[str, Term]) -> dict[str, Tensor]:
+        """Run one forward pass, and return the micro-batch's share of each loss. A filler's share is 0."""
         sums = self.engine.run(partial(self.method.loss, self.network, batch))
         self.ranks.watchdog.progress()
         shares = {
@@ -88,6 +110,7 @@ class TrainModule:
         return {"loss": total, **{f"{name}_loss": share for name, share in shares.items() if len(terms) > 1}}
 
     def _seed_dropout(self, step: int, micro_batch: int) -> None:
+        """Seed PyTorch from the position in the run, so that a resume needs no saved generator state."""
         key = f"{self.train.seed} {step} {self.ranks.rank} {micro_batch}"
         torch.manual_seed(xxhash.xxh32_intdigest(key.encode()))
 

@@ -1,4 +1,9 @@
-"""One start of a run, on one rank: check, claim the folder, continue or begin, train, export."""
+"""Drive a run on one rank: check the input, lock the run folder, resume or begin, train, and export.
+
+When a stop signal or the time-limit signal arrives, `Loop.run` finishes its step and saves. Rank 0 commits
+the checkpoint in `CheckpointWriter._write_and_commit`, and `Trainer.train` holds all ranks at a barrier until
+it has. After the time-limit signal, `train_on_rank` then requeues the Slurm job.
+"""
 
 import logging
 import signal
@@ -42,11 +47,19 @@ from dstrain.training.train_module import TrainModule
 log = logging.getLogger(__name__)
 
 START_UP_MINUTES = 1.0
-"""Loading and exporting may take this much longer than `train.timeout_minutes` allows a step."""
+"""The minutes that the watchdog adds to `train.timeout_minutes` while the model loads or is exported."""
 
 
 def train_on_rank(ranks: Ranks, config: dict[str, Any], accept_changes: bool) -> dict[str, Any]:
-    """What each rank of `dstrain train` runs."""
+    """Train as one rank of `dstrain train`, and return the `Outcome` as a dict.
+
+    If the time-limit signal stopped the run, the Slurm job is requeued here, after the checkpoint has been
+    committed and the run folder's lock released.
+
+    Args:
+        config: The run's `Config`, as JSON values.
+        accept_changes: Resume even if the settings, data or base model differ from the checkpoint's.
+    """
     trainer = Trainer(Config.parse(config), ranks)  # tokenising may take hours, so it has no limit
     with ranks.watchdog.expecting_progress(trainer.config.train.timeout_minutes + START_UP_MINUTES):
         outcome = trainer.run(accept_changes)
@@ -56,10 +69,19 @@ def train_on_rank(ranks: Ranks, config: dict[str, Any], accept_changes: bool) ->
 
 
 class Trainer:
+    """One rank's driver for a run, from the start or resume until the run ends or is stopped.
+
+    The constructor checks the input, before any weight is read or anything is written to the run folder. A
+    subclass may override `claimed_folder`, `learning` and `export`, as the trainer of experts does.
+
+    Args:
+        spec: A `RunSpec` already built from `config`. By default one is built, which tokenises the data.
+        meta_model: A `MetaModel` to share with other runs. By default one is built from the base model.
+    """
+
     def __init__(
         self, config: Config, ranks: Ranks, spec: RunSpec | None = None, meta_model: MetaModel | None = None
     ) -> None:
-        """Everything that bad input can break happens here, before a weight is read or a file written."""
         self.config, self.ranks = config, ranks
         self.folder = RunFolder(Path(config.output))
         precision = choose_precision(config.train.precision, ranks.device)
@@ -82,6 +104,10 @@ class Trainer:
         self.record = self.spec.record(precision, files.fingerprint if files else None, needs_base)
 
     def run(self, accept_changes: bool) -> Outcome:
+        """Resume from the latest intact checkpoint or begin, train, and export if the last step is reached.
+
+        A signal or `train.stop_after` ends training early, with a checkpoint and no export.
+        """
         steps = self.spec.schedule.steps
         last = min(steps, self.config.train.stop_after or steps)
         self.ranks.connect(self.config.train.timeout_minutes)
@@ -105,6 +131,11 @@ class Trainer:
 
     @contextmanager
     def claimed_folder(self) -> Iterator[None]:
+        """Create the run folder and hold its lock, on rank 0, and check that every rank sees the folder.
+
+        Raises `InUse` on all ranks if another job holds the lock. If another job takes the lock over during
+        the block, the watchdog ends this job.
+        """
         ranks, folder = self.ranks, self.folder
         witness = folder.locks / f"seen-{ranks.launch_id}"
         with ExitStack() as stack:
@@ -133,6 +164,10 @@ class Trainer:
             yield
 
     def compare_with(self, checkpoint: Checkpoint, accept_changes: bool) -> None:
+        """Refuse to resume a run that has changed since `checkpoint`, unless `accept_changes` is set.
+
+        The best validation loss so far carries over if the validation data is the same.
+        """
         saved = RunRecord.model_validate(checkpoint.manifest.run)
         self.record.best_valid_loss = saved.best_valid_loss if self.record.validates_like(saved) else None
         if changes := self.record.changes_since(saved):
@@ -145,6 +180,7 @@ class Trainer:
             )
 
     def prepare_folder(self, step: int) -> None:
+        """Drop what was logged after `step`, and write the config and the architecture. For rank 0 only."""
         self.folder.rewind(step)
         atomic.write_text(self.folder.config, dump_config(self.spec.resolved_config))
         if step == 0 or not self.folder.architecture.exists():
@@ -152,6 +188,11 @@ class Trainer:
                 self.spec.method.architecture.save(partial)
 
     def train(self, checkpoint: Checkpoint | None, done: int, last: int) -> tuple[int, signal.Signals | None]:
+        """Load the model, and train steps `done + 1` to `last`, or until a signal.
+
+        Returns:
+            The step reached, whose checkpoint is committed by then, and the signal that arrived, if any.
+        """
         config, ranks, steps = self.config, self.ranks, self.spec.schedule.steps
         log.info(f"Data: {self.spec.train.summary}")
         if self.spec.valid:
@@ -175,12 +216,14 @@ class Trainer:
 
     @contextmanager
     def learning(self, checkpoint: Checkpoint | None) -> Iterator[TrainModule]:
+        """Load and yield the `TrainModule`, and close its engine once the block has succeeded."""
         train_module = load_train_module(self.spec, self.meta_model, self.ds_config, checkpoint, self.ranks)
         yield train_module
         train_module.engine.close()
 
     @contextmanager
     def reporting(self, done: int) -> Iterator[Reporter]:
+        """Send this rank's standard output and error to its log file, and yield the rank's `Reporter`."""
         with diverted_to(self.folder.logs / f"rank-{self.ranks.rank}.log") as terminal:
             if not self.ranks.is_main:
                 show_messages(logging.WARNING)
@@ -197,6 +240,7 @@ class Trainer:
                 yield reporter
 
     def export(self, step: int) -> None:
+        """Export the checkpoint of `step` to the run's `model` folder, unless done already. For rank 0."""
         exported = read_export_info(self.folder.model)
         if exported is None or exported.step != step:
             log.info("Exporting the model.")
@@ -206,6 +250,7 @@ class Trainer:
 
 
 def _farewell(step: int, steps: int, stopped_by: signal.Signals | None) -> str:
+    """Return the message for a run that was saved before its last step."""
     if stopped_by:
         return f"Saved step {step} of {steps} on {stopped_by.name}. The same command continues the run."
     return f"Saved step {step} of {steps}. Raise or unset train.stop_after to continue the run."

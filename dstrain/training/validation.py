@@ -1,4 +1,4 @@
-"""Held-out loss, sample generations and overfitting probes, taken on the sharded network."""
+"""Validate during training, on the sharded network: held-out loss, sample generations, overfitting probes."""
 
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -13,13 +13,16 @@ from dstrain.training.train_module import TrainModule
 
 @dataclass(frozen=True)
 class Validation:
+    """The scores and sample generations of one validation."""
+
     scores: dict[str, float]
-    """`valid_loss`, its terms, `valid_<metric>` for the samples, and the probes."""
+    """`valid_loss` and its terms, `valid_<metric>` for the samples, and the overfitting probes' scores."""
     samples: list[dict[str, Any]]
-    """Each with a prompt, a response and a prediction."""
+    """One dict for each generation, with the `prompt`, the reference `response` and the `prediction`."""
 
 
 def validate(train_module: TrainModule, spec: RunSpec) -> Validation:
+    """Score the current weights as the config's `validation` section asks. Call on every rank."""
     config = spec.config.validation
     held_out = _held_out(train_module, spec.valid, config) if spec.valid else Validation({}, [])
     probes = _probes(train_module, spec, config) if config.probes else {}
@@ -40,7 +43,7 @@ def _held_out(train_module: TrainModule, corpus: Corpus, config: ValidationConfi
 
 
 def _probes(train_module: TrainModule, spec: RunSpec, config: ValidationConfig) -> dict[str, float]:
-    """After Shi et al. (2024): the loss on outputs alone, and how closely training outputs are recited."""
+    """Measure overfitting after Shi et al. (2024): loss on outputs alone, and BLEU on training outputs."""
     probe = replace(train_module, method=train_module.method.output_loss() or train_module.method)
     scores = {
         f"{name}_output_loss": _measure(probe, corpus, config.probes)["loss"]
