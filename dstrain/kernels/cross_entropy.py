@@ -1,7 +1,8 @@
-"""A vocabulary head and its cross-entropy in one operation, which holds only a chunk of the logits.
+"""The LM head and its cross-entropy fused into one operation, which holds only a chunk of the logits.
 
-Each chunk's logits are overwritten by their own gradient, and multiplied into the gradients of the
-hidden states and the head at once. So the forward pass does all three matmuls, and backward only scales.
+Each chunk's logits are overwritten by their own gradient, which is at once multiplied into the gradients of
+the hidden states and of the head. So the forward pass does all three matmuls, and the backward pass only
+scales their results.
 """
 
 from collections.abc import Callable
@@ -17,13 +18,16 @@ from dstrain.kernels.matmul import stock_linear
 from dstrain.kernels.self_check import device_of, usable
 
 CHUNK_BYTES = 1 << 29
-"""The most that the logits of one chunk may take."""
+"""The default limit on the size of one chunk of logits."""
 
 _CACHED_LOGITS = 1 << 20
 """A CPU makes its several passes over this many logits at a time, while they are in its cache."""
 
 RowLoss = Callable[..., Tensor]
-"""(logits, the rows' part of each label) -> each row's loss. Leaves the gradient in `logits`."""
+"""A loss on one chunk: (logits [rows, vocabulary], those rows of each label) -> losses [rows].
+
+It must overwrite the logits with the gradient of the losses' sum.
+"""
 
 
 def linear_cross_entropy(
@@ -39,10 +43,27 @@ def linear_cross_entropy(
     chunk_bytes: int = CHUNK_BYTES,
     row_loss: RowLoss | None = None,
 ) -> Tensor:
-    """The float32 sum over tokens of (1 - smoothing) * w * CE + smoothing * s * (-mean log p).
+    """Return the weighted sum of cross-entropies of `F.linear(hidden, weight, bias)`, in float32.
 
-    w is `token_weights`, and s is `smoothing_weights`, or w if there are none. With a `softcap` c, a
-    logit x counts as c * tanh(x / c).
+    A token adds (1 - smoothing) * w * CE + smoothing * s * (-mean log p), with the mean over the vocabulary.
+
+    Args:
+        hidden: [tokens, width], the LM head's input.
+        weight: [vocabulary, width].
+        bias: [vocabulary], or None.
+        targets: [tokens], each token's row of `weight`.
+        token_weights: [tokens], w above.
+        smoothing: The label-smoothing rate.
+        smoothing_weights: [tokens], s above. By default, w.
+        softcap: If given as c, each logit x becomes c * tanh(x / c).
+        chunk_bytes: The limit on the size of the logits that exist at once.
+        row_loss: `eager` or `launch`, to force one. By default, the fastest that works on the device.
+
+    Example:
+        >>> hidden, weight, targets = torch.randn(5, 4), torch.randn(9, 4), torch.arange(5)
+        >>> fused = linear_cross_entropy(hidden, weight, None, targets, torch.ones(5))
+        >>> torch.allclose(fused, F.cross_entropy(hidden @ weight.T, targets, reduction="sum"))
+        True
     """
     row_loss = partial(row_loss or _fastest(hidden.device), softcap=softcap)
     if smoothing_weights is None:
@@ -55,7 +76,10 @@ def linear_cross_entropy(
 def token_cross_entropies(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, softcap: float | None = None
 ) -> Tensor:
-    """Each token's cross-entropy in float32, without a gradient."""
+    """Return each token's cross-entropy as float32 [tokens], without a gradient.
+
+    The arguments are those of `linear_cross_entropy`.
+    """
     fastest = _fastest(hidden.device)
     losses = hidden.new_zeros(len(hidden), dtype=torch.float32)
 
@@ -75,7 +99,11 @@ def linear_loss(
     row_loss: RowLoss,
     chunk_bytes: int = CHUNK_BYTES,
 ) -> Tensor:
-    """The sum of any `row_loss` over the head's logits. Each label has a row for each token."""
+    """Sum any `row_loss` over the logits `F.linear(hidden, weight, bias)`, a chunk of tokens at a time.
+
+    Each tensor in `labels` has a row for each token, and `row_loss` gets the chunk's rows of each. The sum
+    can be differentiated once, with respect to `hidden`, `weight` and `bias`.
+    """
     chunk_rows = max(1, chunk_bytes // (len(weight) * weight.element_size()))
     return _LinearCrossEntropy.apply(
         hidden, weight, bias, labels, chunk_rows, row_loss, torch.is_grad_enabled()
@@ -125,16 +153,16 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
-        # Letting go of the gradients allows autograd to add a tied embedding's to them in place.
+        # With no other reference to them, autograd can add a tied embedding's gradient to these in place.
         grads = ctx.grads
         del ctx.grads
         return *(grad if grad is None else grad.mul_(grad_loss) for grad in grads), None, None, None, None
 
 
 def aligned(table: Any) -> Any:
-    """A head's weight or bias, with rows of zeros up to the multiple of 8 that tensor cores need.
+    """Pad an LM head's weight or bias with rows of zeros, to the multiple of 8 that tensor cores need.
 
-    Their logits are zeros too, which is also their gradient.
+    Only 16-bit CUDA tensors are padded. The new rows' logits are zero, which is also their gradient.
     """
     if table is None or not table.is_cuda or table.element_size() > 2 or not len(table) % 8:
         return table
@@ -142,12 +170,18 @@ def aligned(table: Any) -> Any:
 
 
 def cut_to(vocabulary: int, table: Tensor | None) -> Tensor | None:
-    """Undo `aligned`. A needless view would keep autograd from adding to a gradient in place."""
+    """Remove the rows that `aligned` added.
+
+    An unpadded table is returned itself, since a view would keep autograd from adding to a gradient in place.
+    """
     return table if table is None or len(table) == vocabulary else table[:vocabulary]
 
 
 def add_product(total: Tensor | None, left: Tensor, right: Tensor, exact: torch.dtype) -> Tensor:
-    """total + left @ right, summed in `exact`. A lone product needs no copy in that precision."""
+    """Return `total + left @ right`, accumulated in the dtype `exact`, in place where `total` has it.
+
+    If `total` is None the product keeps its own dtype, so a loss of one chunk makes no copy in `exact`.
+    """
     if total is None:
         return stock_linear(left, right.T)
     total = total.to(exact)
@@ -166,6 +200,7 @@ def _accumulate(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 
 def accumulation_self_check(device: torch.device) -> None:
+    """Raise unless `torch.addmm` can add a bf16 product into an fp32 tensor on this device."""
     total, left, right = torch.randn(3, 64, 64, generator=torch.Generator().manual_seed(0)).to(device)
     left, right = left.bfloat16().T, right.bfloat16()
     expected = total + left.float() @ right.float()
@@ -174,7 +209,7 @@ def accumulation_self_check(device: torch.device) -> None:
 
 
 def cap_in_place(logits: Tensor, softcap: float) -> Tensor:
-    """Soft-cap the logits, and return the cap's slope at each."""
+    """Replace each logit x by softcap * tanh(x / softcap), and return that function's derivative at each."""
     slope = 1 - logits.div_(softcap).tanh_().square()
     logits.mul_(softcap)
     return slope
@@ -183,6 +218,15 @@ def cap_in_place(logits: Tensor, softcap: float) -> Tensor:
 def eager(
     logits: Tensor, targets: Tensor, on_target: Tensor, uniform: Tensor, softcap: float | None = None
 ) -> Tensor:
+    """Return each row's cross-entropy, and overwrite `logits` with its gradient, in plain PyTorch.
+
+    Args:
+        logits: [rows, vocabulary].
+        targets: [rows], each row's target column.
+        on_target: [rows], the weight of the cross-entropy with the target.
+        uniform: [rows], the weight of the cross-entropy with the uniform distribution (label smoothing).
+        softcap: As in `linear_cross_entropy`.
+    """
     block = max(1, _CACHED_LOGITS // logits.shape[1] if logits.is_cpu else len(logits))
     blocks = zip(*(part.split(block) for part in (logits, targets, on_target, uniform)), strict=True)
     return torch.cat([_block_loss(x, y, target, even, softcap) for x, y, target, even in blocks])
@@ -206,6 +250,7 @@ def _block_loss(
 def launch(
     logits: Tensor, targets: Tensor, on_target: Tensor, uniform: Tensor, softcap: float | None = None
 ) -> Tensor:
+    """Do what `eager` does, with the Triton kernel."""
     from dstrain.kernels.cross_entropy_triton import launch_options, row_loss_kernel  # needs triton
 
     rows, vocabulary = logits.shape
@@ -219,6 +264,7 @@ def launch(
 
 
 def self_check(device: torch.device) -> None:
+    """Raise unless `launch` matches `eager` on this device, in fp32, in bf16 and with a soft cap."""
     generator = torch.Generator().manual_seed(0)
     rows, vocabulary = 7, 20_011
     logits = 3 * torch.randn(rows, vocabulary, generator=generator)

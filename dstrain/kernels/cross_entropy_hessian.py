@@ -1,7 +1,8 @@
 """The fused cross-entropy with a double backward, which also holds only a chunk of the logits.
 
-With logits z = hWᵀ + b, the gradient in z is G = w(p - y). A direction in (h, W, b) moves the logits by some
-u, and the second backward pass needs G and R = w(diag(p) - ppᵀ)u. One kernel writes them over z and u.
+With logits z = hWᵀ + b, probabilities p, one-hot targets y and token weights w, the gradient in z is G = w(p
+- y). A direction in (h, W, b) changes the logits by some u (`moves` in the code), and the second backward
+pass needs G and the Hessian-vector product R = w(diag(p) - ppᵀ)u. One kernel writes G over z, and R over u.
 """
 
 from collections.abc import Callable
@@ -23,7 +24,7 @@ from dstrain.kernels.cross_entropy import (
 from dstrain.kernels.self_check import device_of, usable
 
 RowProduct = Callable[[Tensor, Tensor, Tensor, Tensor, float | None], Tensor]
-"""(z, u, targets, token weights, softcap) -> each row's ⟨G, u⟩. Leaves G in z, and R in u."""
+"""(z, u, targets, token weights, softcap) -> each row's ⟨G, u⟩. It overwrites z with G, and u with R."""
 
 _CACHED_LOGITS = 1 << 19
 
@@ -39,7 +40,11 @@ def twice_differentiable_cross_entropy(
     chunk_bytes: int = CHUNK_BYTES,
     row_product: RowProduct | None = None,
 ) -> Tensor:
-    """`linear_cross_entropy` without label smoothing. It pays one more matmul for its second derivative."""
+    """Return `linear_cross_entropy` without label smoothing, in a form that can be differentiated twice.
+
+    That costs one more matmul, since the backward pass computes the logits again. `row_product` forces
+    `eager` or `launch`; by default it is the fastest that works on the device.
+    """
     if row_product is None:
         row_product = launch if usable("cross-entropy Hessian", self_check, hidden.device) else eager
     labels: dict[str, Any] = {"targets": targets, "token_weights": token_weights, "softcap": softcap}
@@ -53,6 +58,8 @@ def twice_differentiable_cross_entropy(
 
 
 class _Loss(torch.autograd.Function):
+    """The loss. Its backward pass is `_Gradient`, which autograd can differentiate again."""
+
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, loss: Any, *rest: Any
@@ -122,6 +129,10 @@ class _Gradient(torch.autograd.Function):
 
 
 def eager(logits: Tensor, moves: Tensor, targets: Tensor, weights: Tensor, softcap: float | None) -> Tensor:
+    """Return each row's ⟨G, u⟩, and overwrite `logits` with G and `moves` with R, in plain PyTorch.
+
+    `logits` (z) and `moves` (u) are [rows, vocabulary]. `targets` and `weights` are [rows].
+    """
     block = max(1, _CACHED_LOGITS // logits.shape[1] if logits.is_cpu else len(logits))
     blocks = zip(*(part.split(block) for part in (logits, moves, targets, weights)), strict=True)
     return torch.cat([_block_products(z, u, y[:, None], w[:, None], softcap) for z, u, y, w in blocks])
@@ -149,6 +160,7 @@ def _block_products(
 
 
 def launch(logits: Tensor, moves: Tensor, targets: Tensor, weights: Tensor, softcap: float | None) -> Tensor:
+    """Do what `eager` does, with the Triton kernel."""
     from dstrain.kernels.cross_entropy_hessian_triton import (
         launch_options,
         row_product_kernel,
@@ -165,6 +177,7 @@ def launch(logits: Tensor, moves: Tensor, targets: Tensor, weights: Tensor, soft
 
 
 def self_check(device: torch.device) -> None:
+    """Raise unless `launch` matches `eager` on this device, in fp32, in bf16 and with a soft cap."""
     generator = torch.Generator().manual_seed(0)
     rows, vocabulary = 7, 20_011
     inputs = 3 * torch.randn(2, rows, vocabulary, generator=generator)

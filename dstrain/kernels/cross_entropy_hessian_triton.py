@@ -1,10 +1,11 @@
-"""The Triton side of `cross_entropy_hessian`."""
+"""The Triton kernel that `cross_entropy_hessian.launch` runs. That module explains the notation."""
 
 import triton
 import triton.language as tl
 
 
 def launch_options(vocabulary: int, softcap: float | None = None) -> dict[str, float]:
+    """Return the kernel's compile-time constants and its number of warps. A SOFTCAP of 0 means no cap."""
     block = min(4096, triton.next_power_of_2(vocabulary))
     warps = max(1, block // 256)
     return {"VOCABULARY": vocabulary, "BLOCK": block, "SOFTCAP": float(softcap or 0), "num_warps": warps}
@@ -12,7 +13,7 @@ def launch_options(vocabulary: int, softcap: float | None = None) -> dict[str, f
 
 @triton.jit
 def _load(logits_ptr, moves_ptr, column, inside, SOFTCAP: tl.constexpr):  # type: ignore[no-untyped-def]
-    """A block's logits and their moves, both after the cap."""
+    """Load a block of a row's logits z and their change u, in fp32 and with the soft cap applied to both."""
     logit = tl.load(logits_ptr + column, mask=inside, other=0.0).to(tl.float32)
     move = tl.load(moves_ptr + column, mask=inside, other=0.0).to(tl.float32)
     if SOFTCAP > 0:
@@ -35,6 +36,7 @@ def row_product_kernel(  # type: ignore[no-untyped-def]
     BLOCK: tl.constexpr,
     SOFTCAP: tl.constexpr,
 ):
+    """Store a row's ⟨G, u⟩, and overwrite its z with G and its u with R. One program handles one row."""
     row = tl.program_id(0).to(tl.int64)  # rows x vocabulary can pass 2**31
     logits_ptr += row * logits_stride
     moves_ptr += row * moves_stride
@@ -62,7 +64,7 @@ def row_product_kernel(  # type: ignore[no-untyped-def]
     mean_move = weighted_moves / partition
     tl.store(alignments_ptr + row, weight * (mean_move - target_move))
 
-    # The second overwrites both inputs, once every warp has read them.
+    # The second pass overwrites both inputs, once every warp has read them.
     tl.debug_barrier()
     for start in range(0, VOCABULARY, BLOCK):
         column = start + tl.arange(0, BLOCK)

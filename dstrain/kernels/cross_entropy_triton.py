@@ -1,10 +1,11 @@
-"""The Triton side of `cross_entropy`."""
+"""The Triton kernel that `cross_entropy.launch` runs."""
 
 import triton
 import triton.language as tl
 
 
 def launch_options(vocabulary: int, softcap: float | None = None) -> dict[str, float]:
+    """Return the kernel's compile-time constants and its number of warps. A SOFTCAP of 0 means no cap."""
     block = min(8192, triton.next_power_of_2(vocabulary))
     warps = max(1, block // 512)
     return {"VOCABULARY": vocabulary, "BLOCK": block, "SOFTCAP": float(softcap or 0), "num_warps": warps}
@@ -22,6 +23,7 @@ def row_loss_kernel(  # type: ignore[no-untyped-def]
     BLOCK: tl.constexpr,
     SOFTCAP: tl.constexpr,
 ):
+    """Store a row's cross-entropy, and overwrite its logits with their gradient. One program per row."""
     row = tl.program_id(0).to(tl.int64)  # rows x vocabulary can pass 2**31
     logits_ptr += row * row_stride
     target = tl.load(targets_ptr + row)
@@ -47,7 +49,7 @@ def row_loss_kernel(  # type: ignore[no-untyped-def]
     normaliser = peak + tl.log(partition)
     tl.store(losses_ptr + row, (on_target + uniform) * normaliser - expected_logit)
 
-    # The second overwrites the logits with their gradient, once every warp has read them.
+    # The second pass overwrites the logits with their gradient, once every warp has read them.
     tl.debug_barrier()
     for start in range(0, VOCABULARY, BLOCK):
         column = start + tl.arange(0, BLOCK)

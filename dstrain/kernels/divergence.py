@@ -1,4 +1,4 @@
-"""Cross-entropy plus the KL divergence to a reference head, over a chunk of both heads' logits at a time."""
+"""Cross-entropy plus the KL divergence to a reference model, holding a chunk of both models' logits."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from dstrain.kernels.cross_entropy import CHUNK_BYTES, cap_in_place, linear_loss
 
 
 class Head(NamedTuple):
-    """A linear layer and its input."""
+    """An LM head and its input, whose logits are `F.linear(hidden, weight, bias)`."""
 
     hidden: Tensor
     weight: Tensor
@@ -27,9 +27,10 @@ def cross_entropy_and_divergence(
     softcap: float | None = None,
     chunk_bytes: int = CHUNK_BYTES // 8,  # several float32 copies of a chunk are alive at once
 ) -> tuple[Tensor, Tensor]:
-    """The sum over tokens of w * (CE + kl_weight * KL(head || reference)), and that of w * KL alone.
+    """Return the sum over tokens of w * (CE + kl_weight * KL(head || reference)), and that of w * KL alone.
 
-    The second is for reporting, and has no gradient.
+    w is `token_weights`. The first sum has a gradient for `head` only. The second is for reporting, and has
+    none. `targets`, `softcap` and `chunk_bytes` are as in `linear_cross_entropy`.
     """
     exact = torch.promote_types(head.weight.dtype, torch.float32)
     divergences = torch.zeros_like(token_weights, dtype=exact)
@@ -44,7 +45,7 @@ def cross_entropy_and_divergence(
         cross_entropy = -log_p.gather(1, targets[:, None]).squeeze(1)
         p = log_p.exp_()
         kl.copy_((p * log_ratio).sum(1))
-        # By a logit, CE's derivative is p - onehot, and KL's is p * (log_ratio - KL).
+        # With respect to a logit, CE's derivative is p - onehot, and KL's is p * (log_ratio - KL).
         grad = log_ratio.sub_(kl[:, None]).mul_(kl_weight).add_(1).mul_(p)
         grad.scatter_add_(1, targets[:, None], -torch.ones_like(kl[:, None]))
         logits.copy_(grad.mul_(weights[:, None]).mul_(slope))

@@ -1,4 +1,8 @@
-"""Mask a packed batch: noised ids, loss weights and scored positions in one launch."""
+"""Mask the tokens of a packed sequence: noised ids, loss weights and scored positions in one kernel launch.
+
+A token's random word is `philox.random_words(seed, step, example, position, stream)`, so its mask depends
+neither on the device nor on what else is in the batch.
+"""
 
 from typing import NamedTuple
 
@@ -10,54 +14,71 @@ from dstrain.kernels.self_check import device_of, usable
 
 
 class Noise(NamedTuple):
-    """Decides which tokens are masked: those whose random word is below their span's threshold.
+    """The inputs that decide the masks: a maskable token is masked if its random word is below a threshold.
 
-    Two spans with the same example and stream draw the same words, so their masks are nested.
+    A span is one example, or one view of an example, in the packed sequence. Two spans with the same
+    `example` and `stream` draw the same words, so their masks are nested.
     """
 
     maskable: Tensor
-    """Per token: bool."""
+    """[tokens], bool: whether the token may be masked."""
     position: Tensor
-    """Per token: its index in its example."""
+    """[tokens]: the token's index in its example."""
     span: Tensor
-    """Per token: its index in the four tensors below."""
+    """[tokens]: the token's span, which indexes the four tensors below."""
     example: Tensor
+    """[spans]: the example's index in its step."""
     stream: Tensor
+    """[spans]: the Philox stream to draw from."""
     threshold: Tensor
-    """Per span: the masking rate times `philox.RANGE`."""
+    """[spans]: the mask rate times `philox.RANGE`."""
     weight: Tensor
-    """Per span: float32, the loss weight of each masked token."""
+    """[spans], float32: the loss weight of each masked token."""
 
 
 class Masked(NamedTuple):
+    """A packed sequence after masking, and the positions that its loss scores."""
+
     noised: Tensor
-    """The ids, with some replaced by the mask."""
+    """[tokens]: the ids, with the mask token at the masked positions."""
     weights: Tensor
-    """Each token's weight in the loss: zero where it is kept."""
+    """[tokens]: each token's weight in the loss, which is zero where it is not masked."""
     scored: Tensor
-    """The positions that have a weight, in order, and then zeros."""
+    """[tokens]: the positions whose weight is not zero, in order, and then zeros as padding."""
     scored_count: Tensor
+    """A scalar: how many entries of `scored` come before the padding."""
 
 
 def mask_and_select(ids: Tensor, noise: Noise, mask_id: int, seed: int, step: int) -> Masked:
-    """On a GPU it makes no wait, so the caller can fetch the counts of several calls together."""
+    """Draw the masks for `ids` [tokens], and list the positions to score.
+
+    On a GPU it does not synchronise with the host, so the caller can fetch several calls' counts together.
+    """
     if usable("masking", self_check, ids.device):
         return launch(ids, noise, mask_id, seed, step)
     return select(*eager(ids, noise, mask_id, seed, step))
 
 
 def mask_tokens(ids: Tensor, noise: Noise, mask_id: int, seed: int, step: int) -> tuple[Tensor, Tensor]:
-    """The noised ids and the weights alone."""
+    """Return only the noised ids and the loss weights of `mask_and_select`."""
     return mask_and_select(ids, noise, mask_id, seed, step)[:2]
 
 
 def select(noised: Tensor, weights: Tensor) -> Masked:
+    """Complete a `Masked` by listing the positions whose weight is not zero.
+
+    Example:
+        >>> masked = select(torch.tensor([7, 3, 9, 3]), torch.tensor([0.0, 2.0, 0.0, 2.0]))
+        >>> masked.scored.tolist(), int(masked.scored_count)
+        ([1, 3, 0, 0], 2)
+    """
     is_scored = weights != 0
     scored = (~is_scored).byte().argsort(stable=True)
     return Masked(noised, weights, scored * is_scored[scored], is_scored.sum())
 
 
 def eager(ids: Tensor, noise: Noise, mask_id: int, seed: int, step: int) -> tuple[Tensor, Tensor]:
+    """Draw the masks in plain PyTorch, and return the noised ids and the loss weights, both [tokens]."""
     steps = torch.full_like(ids, step)
     words = random_words(seed, steps, noise.example[noise.span], noise.position, noise.stream[noise.span])
     masked = noise.maskable & (words < noise.threshold[noise.span])
@@ -65,6 +86,7 @@ def eager(ids: Tensor, noise: Noise, mask_id: int, seed: int, step: int) -> tupl
 
 
 def launch(ids: Tensor, noise: Noise, mask_id: int, seed: int, step: int) -> Masked:
+    """Do what `eager` and then `select` do, with the Triton kernel."""
     from dstrain.kernels.masking_triton import BLOCK, WARPS, mask_kernel  # triton is absent from CPU installs
 
     inputs = [tensor.contiguous() for tensor in (ids, *noise)]
@@ -76,6 +98,7 @@ def launch(ids: Tensor, noise: Noise, mask_id: int, seed: int, step: int) -> Mas
 
 
 def self_check(device: torch.device) -> None:
+    """Raise unless `launch` on this device gives exactly what `eager` and `select` give on the CPU."""
     tokens, spans = torch.arange(2500), torch.arange(5)
     noise = Noise(
         maskable=tokens % 7 > 0,

@@ -1,4 +1,4 @@
-"""The Triton side of `masking`."""
+"""The Triton kernel that `masking.launch` runs."""
 
 import triton
 import triton.language as tl
@@ -28,6 +28,7 @@ def mask_kernel(  # type: ignore[no-untyped-def]
     step,
     BLOCK: tl.constexpr,
 ):
+    """Mask `count` tokens. The pointers are the ids, the fields of `Noise`, then those of `Masked`."""
     # One program walks all blocks, which keeps the scored positions in order.
     start = tl.zeros((), tl.int32)
     found = tl.zeros((), tl.int32)

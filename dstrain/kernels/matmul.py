@@ -1,4 +1,4 @@
-"""A linear map by the fastest route that a CPU has."""
+"""`F.linear` with workarounds for the CPUs on which PyTorch's default matmul is slow."""
 
 from functools import cache
 from pathlib import Path
@@ -10,12 +10,13 @@ from torch import Tensor
 from dstrain.kernels.simulation import simulated
 
 _LEAST_SIDE = 128
-"""Below this, oneDNN's set-up for a new shape costs more than it saves."""
+"""If any side of a matmul is below this, oneDNN's set-up for a new shape costs more than it saves."""
 _WIDENED_AT_ONCE = 1 << 22
+"""How many elements of a bf16 weight are converted to fp32 at a time."""
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` for matrices, outside autograd."""
+    """Compute `F.linear` on a matrix `rows`, outside autograd, through oneDNN where that is faster."""
     is_cpu_fp32 = rows.device.type == "cpu" and rows.dtype == torch.float32
     if is_cpu_fp32 and min(*rows.shape, len(weight)) >= _LEAST_SIDE and has_faster_route(rows.dtype):
         return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
@@ -23,7 +24,10 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def stock_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Without oneDNN's copy of the weight, so it suits a vocabulary head."""
+    """Compute `F.linear` on a matrix `rows`, going through fp32 on a CPU that lacks bf16 matmuls.
+
+    Unlike `linear` it never has oneDNN copy the weight, so it suits a weight as large as an LM head's.
+    """
     if not (rows.is_cpu and rows.dtype == torch.bfloat16 and has_faster_route(rows.dtype)):
         return F.linear(rows, weight, bias)
     wide, output = rows.float(), rows.new_empty(len(rows), len(weight))
@@ -34,18 +38,25 @@ def stock_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
 
 
 def has_faster_route(dtype: torch.dtype) -> bool:
+    """Return whether a workaround beats PyTorch's CPU matmul for `dtype`. Never while matmuls are faked."""
     return not simulated.fake_matmuls and (lacks_bf16() if dtype == torch.bfloat16 else prefers_onednn())
 
 
 @cache
 def lacks_bf16() -> bool:
-    """PyTorch's own bf16 matmul on such a CPU is up to a hundred times slower than going through fp32."""
+    """Return whether oneDNN has no bf16 matmul for this CPU.
+
+    PyTorch's own bf16 matmul is then up to a hundred times slower than going through fp32.
+    """
     return not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 @cache
 def prefers_onednn() -> bool:
-    """PyTorch gives fp32 matmuls to MKL, which reaches half of oneDNN's rate on AMD cores with AVX-512."""
+    """Return whether this is an AMD CPU with AVX-512, and oneDNN is available.
+
+    PyTorch gives fp32 matmuls to MKL, which reaches half of oneDNN's rate on such cores.
+    """
     processors = Path("/proc/cpuinfo")
     is_amd = processors.exists() and "AuthenticAMD" in processors.read_text()
     return (

@@ -1,4 +1,4 @@
-"""The Triton side of `neumann`."""
+"""The Triton kernel that `neumann.launch` runs."""
 
 import triton
 import triton.language as tl
@@ -10,6 +10,7 @@ BLOCK = 2048
 def advance_kernel(  # type: ignore[no-untyped-def]
     term_ptr, correction_ptr, product_ptr, squares_ptr, size, gamma, repeated_gamma, BLOCK: tl.constexpr
 ):
+    """Update one block of the three vectors as `neumann.advance` does, and store its sum of squares."""
     block = tl.program_id(0).to(tl.int64)  # a shard can pass 2**31 elements
     place = block * BLOCK + tl.arange(0, BLOCK)
     inside = place < size

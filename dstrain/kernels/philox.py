@@ -1,4 +1,9 @@
-"""Philox4x32-10 (Salmon et al., 2011), the counter-based generator that Triton's `tl.philox` implements."""
+"""Philox4x32-10 (Salmon et al., 2011), the counter-based generator that Triton's `tl.philox` implements.
+
+It has no state: a number is a pure function of (seed, step, example, position, stream). Masks, mask rates,
+NEFTune noise and sampled tokens all come from it, so they do not change with the number of ranks, the
+micro-batches or a resume. Dropout does not: it uses PyTorch's generator.
+"""
 
 import torch
 from torch import Tensor
@@ -15,9 +20,19 @@ _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 def random_words(
     seed: int, step: Tensor | int, example: Tensor | int, position: Tensor | int, stream: Tensor | int
 ) -> Tensor:
-    """One random word for each combination of the arguments, which broadcast.
+    """Return int64 random words in [0, RANGE), one for each element of the broadcast arguments.
 
-    Streams keep independent uses at the same position apart.
+    Args:
+        seed: Philox's 64-bit key. The other four are its counter, and must fit 32 bits each.
+        step: The training step, or the decoding step.
+        example: The example's index in its step (`MicroBatch.slots`) or in the input (`Request.keys`).
+        position: Usually the token's index in its example.
+        stream: Separates independent draws for which the other arguments are the same.
+
+    Example:
+        >>> words = random_words(0, step=1, example=torch.arange(4), position=0, stream=0)
+        >>> bool(words[2] == random_words(0, step=1, example=2, position=0, stream=0))
+        True
     """
     counter = (torch.as_tensor(part, dtype=torch.int64) for part in (step, example, position, stream))
     c0, c1, c2, c3 = torch.broadcast_tensors(*counter)
@@ -33,5 +48,5 @@ def random_words(
 def random_uniform(
     seed: int, step: Tensor | int, example: Tensor | int, position: Tensor | int, stream: Tensor | int
 ) -> Tensor:
-    """As `random_words`, but float64 in [0, 1)."""
+    """Return `random_words` scaled to float64 numbers in [0, 1)."""
     return random_words(seed, step, example, position, stream).double() / RANGE

@@ -1,6 +1,6 @@
-"""PyTorch's fused attention, without its cuDNN back end.
+"""PyTorch's fused attention (`scaled_dot_product_attention`), without its cuDNN back end.
 
-PyTorch prefers that one on H100 and later cards. It builds a plan for each new shape, and packed batches
+PyTorch prefers cuDNN on H100 and later cards. But cuDNN builds a plan for each new shape, and packed batches
 have a new shape at every step.
 """
 
@@ -15,7 +15,10 @@ from torch import Tensor
 
 @contextmanager
 def without_cudnn_attention() -> Iterator[None]:
-    """Unlike `sdpa_kernel`, it turns on no back end that the caller has turned off."""
+    """Turn off cuDNN attention within the block.
+
+    Unlike `sdpa_kernel`, this turns on no back end that the caller has turned off.
+    """
     was_on = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:
@@ -25,5 +28,6 @@ def without_cudnn_attention() -> Iterator[None]:
 
 
 def sdpa(*arguments: Any, **options: Any) -> Tensor:
+    """Call `F.scaled_dot_product_attention` with cuDNN attention turned off."""
     with without_cudnn_attention():
         return F.scaled_dot_product_attention(*arguments, **options)

@@ -1,4 +1,4 @@
-"""A GPU kernel earns its use by matching its twin once on each device."""
+"""Use a GPU kernel only after it has matched its eager form, which is checked once on each device."""
 
 import logging
 import re
@@ -11,13 +11,14 @@ import torch
 log = logging.getLogger(__name__)
 
 SelfCheck = Callable[[torch.device], None]
-"""Runs a kernel and its twin on the device, and raises if they differ."""
+"""Runs a kernel and its eager form on the device, and raises if they differ."""
 
 
 @cache
 def passes(name: str, check: SelfCheck, device: torch.device) -> bool:
+    """Return whether `check` succeeds on `device`, and cache the answer. A failure warns about `name`."""
     try:
-        # A check may be due in the middle of any pass, even a checkpointed one, and must leave it as it is.
+        # A check may run in the middle of any pass, even a checkpointed one, and must not disturb it.
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
@@ -34,6 +35,7 @@ def passes(name: str, check: SelfCheck, device: torch.device) -> bool:
 
 
 def explain(error: Exception) -> str:
+    """Summarise a self-check's error in one line, with advice if the cause is a missing C compiler."""
     reason = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
     if not re.search(r"C compiler|Python\.h|\b(gcc|clang|cc)\b", str(error)):
         return reason
@@ -44,10 +46,10 @@ def explain(error: Exception) -> str:
 
 
 def device_of(tensor: torch.Tensor) -> AbstractContextManager[object]:
-    """Triton launches on the current GPU, whichever holds the tensors."""
+    """Return a context that makes the tensor's GPU the current one, since Triton launches on that one."""
     return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
 
 
 def usable(name: str, check: SelfCheck, device: torch.device) -> bool:
-    """Whether to run the kernel rather than its twin."""
+    """Return whether to run a kernel rather than its eager form: only on a GPU where `check` passes."""
     return device.type == "cuda" and passes(name, check, device)

@@ -1,14 +1,19 @@
-"""What `dstrain plan` is simulating just now. Code that picks a kernel by the device looks here first."""
+"""Process-wide flags that say what `dstrain plan` is simulating.
+
+`planning.fake_ops` sets them. Code that picks a kernel by the device reads `simulated` first.
+"""
 
 from dataclasses import dataclass
 
 
 @dataclass
 class Simulation:
+    """The state of the simulation. The defaults mean a real run."""
+
     device: str | None = None
-    """Attention and dropout must keep the tensors that they would on this kind of device."""
+    """The simulated device type. Attention and dropout must save the tensors that they would save there."""
     fake_matmuls: bool = False
-    """PyTorch's CPU matmuls give zeros, so no other route may do the real work."""
+    """Whether PyTorch's CPU matmuls are faked to give zeros. No workaround may then do the real work."""
 
 
 simulated = Simulation()

@@ -1,4 +1,4 @@
-"""What causal and seq2seq models share: each target token is predicted from the true ones before it."""
+"""What causal and seq2seq networks share: teacher-forced losses and log-probabilities."""
 
 import logging
 from abc import abstractmethod
@@ -29,27 +29,35 @@ from dstrain.storage.tensors import Renamed, TensorSource
 log = logging.getLogger(__name__)
 
 Perturbation = Callable[[Tensor, Packing, int], Tensor]
-"""(packed embeddings, their packing, 0 for inputs or 1 for sources) -> the embeddings to go on with."""
+"""A change to the input embeddings: (embeddings [tokens, width], their packing, side) -> new embeddings.
+
+`side` is 0 for the decoder's inputs, and 1 for the encoder's. NEFTune and learned instructions use this.
+"""
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """The tokens that a batch asks a model to predict. All of it is on the host."""
+    """A teacher-forced batch: the model's inputs, and the tokens to predict. All of it is on the host."""
 
     sources: Sequence[np.ndarray]
-    """What an encoder reads of each example. A causal model has none."""
+    """Each example's encoder input ids. Empty for a causal model."""
     inputs: Sequence[np.ndarray]
-    """What the decoder reads of each example."""
+    """Each example's decoder input ids."""
     places: np.ndarray
-    """For each target, the index of the token that it follows, among the inputs laid end to end."""
+    """[targets]: the position whose logits predict each target, among `inputs` laid end to end."""
     targets: np.ndarray
+    """[targets]: the ids to predict."""
 
 
 class AutoregressiveNetwork(Network):
-    """Runs a model packed and with the fused loss or, on the plain path, through its own forward pass."""
+    """The base of causal and seq2seq networks, which compute their losses by one of two paths.
+
+    A model type that has a row in `MODEL_TYPES` runs on packed sequences, with the fused loss. Any other
+    takes the plain path: its own forward pass, on padded batches and with all the logits at once.
+    """
 
     reference: "Frozen"
-    """Only where the method asks for one."""
+    """The frozen starting model. It exists only after `add_reference`, for a method that asks for it."""
 
     def __init__(self, architecture: Architecture, model: Any, heads: Mapping[str, nn.Module]) -> None:
         super().__init__(architecture, model, heads)
@@ -57,7 +65,7 @@ class AutoregressiveNetwork(Network):
 
     @classmethod
     def obstacle(cls, architecture: Architecture) -> str | None:
-        """Why the model must take the plain path, if it must."""
+        """Return why the model must take the plain path, or None if it can be packed."""
         config = architecture.config
         if model_type_of(config).family != architecture.family:
             return f"packing has not been shown to leave a {config.model_type} model's results unchanged"
@@ -84,30 +92,35 @@ class AutoregressiveNetwork(Network):
 
     @property
     def softcap(self) -> float | None:
+        """The soft cap on the model's final logits, if it has one, as Gemma 2 does."""
         return getattr(self.architecture.config, "final_logit_softcapping", None)
 
     @abstractmethod
     def packed_states(self, batch: Predictions, perturb: Perturbation | None) -> Tensor:
-        """The last hidden states of all the inputs, laid end to end."""
+        """Return the last hidden states of all the inputs, laid end to end: [tokens, width]."""
 
     @abstractmethod
     def padded_logits(self, batch: Predictions, perturb: Perturbation | None) -> Tensor:
-        """[examples, longest input, vocabulary], by the model's own forward pass."""
+        """Return the logits of the model's own forward pass: [examples, longest input, vocabulary]."""
 
     def loss(self, batch: Predictions, weights: Tensor, perturb: Perturbation | None = None) -> Tensor:
-        """The weighted sum of the targets' cross-entropies."""
+        """Return the sum of the targets' cross-entropies, weighted by `weights` [targets]."""
         return self._loss(linear_cross_entropy, batch, weights, perturb)
 
     def twice_differentiable_loss(
         self, batch: Predictions, weights: Tensor, perturb: Perturbation | None = None
     ) -> Tensor:
+        """Return `loss` by kernels that have a double backward, for Hessian-vector products."""
         with sdpa_kernel(SDPBackend.MATH):  # fused attention has no second derivative
             return self._loss(twice_differentiable_cross_entropy, batch, weights, perturb)
 
     def loss_with_divergence(
         self, batch: Predictions, weights: Tensor, kl_weight: float, perturb: Perturbation | None = None
     ) -> tuple[Tensor, Tensor]:
-        """`loss` plus `kl_weight` times the KL divergence to the reference, and that divergence, detached."""
+        """Return `loss` plus `kl_weight` times KL(model || reference), and that divergence, detached.
+
+        The divergence is summed over the targets with the same `weights`. The reference is not perturbed.
+        """
         reference, targets = self.reference.network, self._target_rows(batch)
         with torch.no_grad():
             theirs = reference._states(batch) if self.packs else reference._logits(batch).log_softmax(1)
@@ -129,7 +142,7 @@ class AutoregressiveNetwork(Network):
 
     @torch.no_grad()
     def log_probabilities(self, batch: Predictions) -> Tensor:
-        """One for each target."""
+        """Return the log-probability of each target, [targets], without a gradient."""
         targets = self._target_rows(batch)
         if not self.packs:
             return -F.cross_entropy(self._logits(batch), targets, reduction="none")
@@ -146,7 +159,7 @@ class AutoregressiveNetwork(Network):
         self.model.config.vocab_size = len(kept)
 
     def embed(self, sequences: Sequence[np.ndarray]) -> Tensor:
-        """[tokens, width]: the sequences' embeddings, laid end to end."""
+        """Return the input embeddings of the sequences of ids, laid end to end: [tokens, width]."""
         ids = to_device(np.concatenate(sequences, dtype=np.int64), self.device)
         return self.model.get_input_embeddings()(self.vocabulary.rows(ids))
 
@@ -163,16 +176,18 @@ class AutoregressiveNetwork(Network):
         return self.vocabulary.rows(to_device(batch.targets.astype(np.int64), self.device))
 
     def _states(self, batch: Predictions, perturb: Perturbation | None = None) -> Tensor:
+        """Return the hidden states that predict the targets, on the packed path: [targets, width]."""
         return self.packed_states(batch, perturb).index_select(0, to_device(batch.places, self.device))
 
     @without_cudnn_attention()
     def _logits(self, batch: Predictions, perturb: Perturbation | None = None) -> Tensor:
+        """Return the fp32 logits that predict the targets, on the plain path: [targets, vocabulary]."""
         places = Padded(batch.inputs, self.device).slots[to_device(batch.places, self.device)]
         return self.padded_logits(batch, perturb).flatten(0, 1).index_select(0, places).float()
 
 
 class Frozen(nn.Module):
-    """Holds a network that never learns, and never drops out."""
+    """Wraps a network so that it has no gradients, and stays in eval mode when its parent trains."""
 
     def __init__(self, network: AutoregressiveNetwork) -> None:
         super().__init__()
@@ -183,7 +198,7 @@ class Frozen(nn.Module):
 
 
 class Padded:
-    """Sequences as rows, padded on the right."""
+    """Sequences as a right-padded batch on the device: `ids` and `mask` are [sequences, longest]."""
 
     def __init__(self, sequences: Sequence[np.ndarray], device: torch.device) -> None:
         self.packing = Packing([len(sequence) for sequence in sequences], device)
@@ -199,7 +214,13 @@ class Padded:
 def perturbing(
     embeddings: Sequence[nn.Module], sides: Sequence[tuple[int, Padded]], perturb: Perturbation | None
 ) -> Iterator[None]:
-    """Perturb what a stock forward pass gets from `embeddings`. It looks `sides` up in their order."""
+    """Apply `perturb` to the embeddings within a transformers model's own forward pass, through hooks.
+
+    Args:
+        embeddings: The model's input embedding modules.
+        sides: Each side's number (see `Perturbation`) and its batch, in the order that the model embeds them.
+        perturb: It gets the real tokens alone, packed. None changes nothing.
+    """
     waiting = list(sides)
 
     def hook(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
@@ -218,9 +239,10 @@ def perturbing(
 
 
 def add_reference(network: Any, weights: TensorSource) -> tuple[dict[str, nn.Parameter], TensorSource]:
-    """Give a weightless network its `reference`. Returns the copy's parameters, and where to read them.
+    """Give a network on the meta device a frozen copy of itself, as `network.reference`.
 
-    They are frozen, so no checkpoint holds them, and every start reads them from the base model again.
+    Returns the copy's parameters, and the source to read them from, which is `weights` renamed. No checkpoint
+    holds frozen parameters, so every start reads them from the base model again.
     """
     copy = network.weightless_copy()
     network.reference = Frozen(copy)

@@ -1,4 +1,4 @@
-"""Decoder-only models."""
+"""The `Network` for decoder-only (causal) language models."""
 
 import transformers
 from torch import Tensor
@@ -10,10 +10,12 @@ from dstrain.models.autoregressive import AutoregressiveNetwork, Padded, Perturb
 
 
 class CausalNetwork(AutoregressiveNetwork):
+    """A decoder-only model, such as Llama or GPT-2."""
+
     auto_class = transformers.AutoModelForCausalLM
 
     def decode(self, embeddings: Tensor, packing: Packing) -> Tensor:
-        """[tokens, width] -> [tokens, width], each example as if it were alone."""
+        """Map packed embeddings to last hidden states, both [tokens, width], each example as if alone."""
         output = self.model.base_model(
             inputs_embeds=embeddings[None],
             position_ids=to_device(packing.position, self.device)[None],

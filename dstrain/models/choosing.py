@@ -1,4 +1,4 @@
-"""Choose or score a token at each position, from a chunk of logits at a time."""
+"""Choose or score a token at each position from its hidden state, holding a chunk of logits at a time."""
 
 from collections.abc import Iterator, Sequence
 
@@ -19,7 +19,10 @@ def _chunks(features: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[t
 
 
 def log_probabilities(network: Network, hidden: Tensor, targets: Tensor) -> Tensor:
-    """Of each position's target, among all the tokens that the network's head has."""
+    """Return the log-probability of each of `targets` [positions], from `hidden` [positions, width].
+
+    The softmax is over every row of the network's LM head: unlike in `TokenChooser`, no token is banned.
+    """
     columns = network.vocabulary.rows(targets)
 
     def score(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -32,10 +35,11 @@ def log_probabilities(network: Network, hidden: Tensor, targets: Tensor) -> Tens
 
 
 class TokenChooser:
-    """Picks among the tokens that the network may write in answer to each of `prompts`.
+    """Picks tokens, greedily or by sampling, among those that may be written in answer to each of `prompts`.
 
-    That is every token but `banned`. After training on a trimmed vocabulary it is the trained ones, and
-    once the full table is back also those of the prompt itself, so that a new name can be copied.
+    That is every token but `banned`. After training on a trimmed vocabulary it is only the trained ones. Once
+    an export has restored the full table, the prompt's own tokens are allowed too, so that a new name can be
+    copied.
     """
 
     def __init__(self, network: Network, prompts: Sequence[np.ndarray], banned: Sequence[int]) -> None:
@@ -55,10 +59,14 @@ class TokenChooser:
     def choose(
         self, hidden: Tensor, prompt: Tensor, temperature: float = 0.0, draws: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Each position's token and its log-probability.
+        """Return each position's token id, and its log-probability among the allowed ones at temperature 1.
 
-        `prompt` is the index of each position's prompt. The token is the likeliest one, or with a
-        temperature the one at the quantile in `draws`.
+        Args:
+            hidden: [positions, width], the last hidden states.
+            prompt: [positions], each position's index in `prompts`.
+            temperature: The sampling temperature, which must be above 0 if there are `draws`.
+            draws: [positions], uniform numbers in [0, 1) that pick the tokens by inverse CDF. None takes the
+                likeliest tokens.
         """
 
         def choose(features: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:

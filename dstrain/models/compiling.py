@@ -1,7 +1,8 @@
-"""`train.compile`: fuse the passes over memory within each layer.
+"""`train.compile`: run each Transformer layer through `torch.compile`, to fuse its passes over memory.
 
-The layers of a model share their code, and so their compiled graphs. Gathers, gradient checkpointing and
-attention stay outside those graphs, which therefore depend on nothing but the number of tokens.
+The layers of a model share their code, and so their compiled graphs. ZeRO-3's all-gathers, gradient
+checkpointing and attention stay outside those graphs, which therefore depend on nothing but the number of
+tokens.
 """
 
 import logging
@@ -20,7 +21,10 @@ log = logging.getLogger(__name__)
 
 
 def compile_layers(network: Network, device: torch.device) -> None:
-    """For training. Validation and generation have other shapes, and run as they are."""
+    """Make the network's layers run compiled in training mode, or warn if that is not possible.
+
+    Validation and generation have other shapes, and stay uncompiled.
+    """
     layers = [module for module in network.model.modules() if isinstance(module, GradientCheckpointingLayer)]
     obstacle = _compiler_failure(device) if network.packs else "the model takes the plain path"
     if obstacle:
@@ -45,7 +49,7 @@ def _forward(layer: Any, compiled: Callable[..., Any], *arguments: Any, **option
 
 
 def _run_compiled(layer: Any, weights: list[tuple[nn.Module, str]], *arguments: Any, **options: Any) -> Any:
-    for owner, name in weights:  # a read gathers them for a layer that runs again, and a graph makes none
+    for owner, name in weights:  # in a recomputed layer, reading a weight gathers it; a graph's reads do not
         if not isinstance(owner, nn.Embedding):
             getattr(owner, name)
     without_checkpointing = layer.__class__.forward.__wrapped__
@@ -58,6 +62,8 @@ def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _compiler_failure(device: torch.device) -> str | None:
+    """Return why `torch.compile` does not work on this device, or None if it does."""
+
     def probe(values: Tensor) -> Tensor:
         return values.sin() + 1
 

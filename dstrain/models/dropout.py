@@ -1,4 +1,8 @@
-"""Dropout for the CPU, where PyTorch's draws one number at a time and keeps a mask of floats."""
+"""A faster dropout for the CPU, where PyTorch's draws one number at a time and keeps a mask of floats.
+
+Its masks still follow PyTorch's generator, which training seeds from the seed, the step, the rank and the
+micro-batch's index. So, unlike Philox noise, dropout changes with the number of ranks.
+"""
 
 import numpy as np
 import torch
@@ -12,12 +16,16 @@ _LEVELS = 1 << 16
 
 
 def is_quicker(states: Tensor) -> bool:
-    """A compiled layer draws its masks within its own kernels."""
+    """Return whether `drop` takes its own path for `states`: fp32 on a CPU, not compiled or simulated.
+
+    A compiled layer draws its masks within its own kernels.
+    """
     is_cpu_fp32 = states.is_cpu and states.dtype == torch.float32
     return is_cpu_fp32 and not (torch.compiler.is_compiling() or simulated.device)
 
 
 def drop(states: Tensor, rate: float) -> Tensor:
+    """Apply dropout at `rate`: with a mask of bytes drawn in bulk if `is_quicker`, else with `F.dropout`."""
     if not (is_quicker(states) and 0 < (dropped := round(rate * _LEVELS)) < _LEVELS):
         return F.dropout(states, rate)
     # PyTorch's generator gives the seed, so a checkpointed layer draws the same mask again.
@@ -28,11 +36,14 @@ def drop(states: Tensor, rate: float) -> Tensor:
 
 
 class BulkDropout(nn.Dropout):
+    """An `nn.Dropout` that uses `drop`."""
+
     def forward(self, states: Tensor) -> Tensor:
         return drop(states, self.p) if self.training else states
 
 
 def replace_dropout(network: nn.Module) -> None:
+    """Turn every `nn.Dropout` in the network into a `BulkDropout`, in place."""
     for module in network.modules():
         if type(module) is nn.Dropout:
-            module.__class__ = BulkDropout  # with a `forward` of its own, each would be compiled anew
+            module.__class__ = BulkDropout  # patching each instance's `forward` would recompile for each

@@ -1,4 +1,4 @@
-"""New weights that depend on the seed and their name alone, not on the number of ranks."""
+"""Randomly initialised weights that depend only on the seed and their name, not on the number of ranks."""
 
 import copy
 import math
@@ -13,13 +13,21 @@ from dstrain.models.meta_device import set_parameter
 
 
 def reset_parameters(module: nn.Module) -> None:
-    """PyTorch's convention for initialising one module."""
+    """Initialise one module by PyTorch's convention: call its `reset_parameters`, if it has one."""
     if callable(reset := getattr(module, "reset_parameters", None)):
         reset()
 
 
 class InitialWeights:
-    """A `TensorSource` that runs a weightless module's own initialiser, for one parameter at a time."""
+    """A `TensorSource` that initialises a module's parameters as they are read, holding one at a time.
+
+    Args:
+        module: A module on the meta device. It is copied, and not changed.
+        initialise: Initialises one submodule in place. For a parameter, it is called on the module that owns
+            it and then on each ancestor.
+        seed: With a parameter's name in `module`, it seeds that parameter's values.
+        prefix: Goes before each name in this source, such as `model.`.
+    """
 
     def __init__(
         self, module: nn.Module, initialise: Callable[[nn.Module], None], seed: int, prefix: str

@@ -1,4 +1,4 @@
-"""The BERT family."""
+"""The `Network` for masked language models: the BERT family."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,22 +20,28 @@ from dstrain.models.network import Network
 
 
 class EncoderPass(NamedTuple):
+    """The inputs of one forward pass of a masked LM over a packed sequence."""
+
     ids: Tensor
+    """[tokens]: the tokenizer's ids."""
     packing: Packing
     attention: Attention | None = None
+    """A replacement for the usual attention within each span, such as mix attention."""
     learns: bool = True
-    """False keeps it out of the backward pass."""
+    """Whether the pass has gradients. False runs it under `torch.no_grad`."""
     wanted: Tensor | None = None
-    """The positions whose states to return, if not all."""
+    """The positions whose hidden states to return, or None for all."""
 
 
 def pack(spans: Sequence[np.ndarray], device: torch.device) -> tuple[Tensor, Packing]:
-    """The arguments of `MaskedNetwork.encode` for these runs of ids."""
+    """Pack sequences of ids end to end, and return the `ids` and `packing` for `MaskedNetwork.encode`."""
     ids = to_device(np.concatenate(spans, dtype=np.int64), device)
     return ids, Packing([len(span) for span in spans], device)
 
 
 class MaskedNetwork(Network):
+    """A bidirectional encoder, such as XLM-R or ModernBERT, which always runs on packed sequences."""
+
     auto_class = transformers.AutoModelForMaskedLM
     pattern = FULL
 
@@ -54,11 +60,17 @@ class MaskedNetwork(Network):
             self._layers[-1].attention.register_forward_hook(_only_wanted, with_kwargs=True)
 
     def encode(self, ids: Tensor, packing: Packing, attention: Attention | None = None) -> Tensor:
-        """[tokens] -> [tokens, width], each span as if it were alone unless `attention` says otherwise."""
+        """Map packed ids, [tokens], to last hidden states, [tokens, width].
+
+        Each span is encoded as if it were alone, unless `attention` lets spans see each other.
+        """
         return self.encode_together(EncoderPass(ids, packing, attention))[0]
 
     def encode_together(self, *passes: EncoderPass) -> list[Tensor]:
-        """`encode` for each. They take turns in every module, so its weights are gathered once for all."""
+        """Run several passes, and return each one's last hidden states, [its wanted tokens, width].
+
+        They advance in lockstep, a layer at a time, so that ZeRO-3 gathers each layer's weights only once.
+        """
         walks = [(self._walk if one.learns else torch.no_grad()(self._walk))(one) for one in passes]
         [last] = deque(zip(*walks, strict=True), maxlen=1)
         return list(last)
@@ -68,7 +80,10 @@ class MaskedNetwork(Network):
         return self.model.base_model.get_submodule(self.model_type.layers)
 
     def _walk(self, one: EncoderPass) -> Iterator[Tensor]:
-        """What the stock encoder does, with a pause after its table, its embeddings and each layer."""
+        """Run transformers' encoder, yielding after the token lookup, the embedding block and each layer.
+
+        The last value yielded is the pass's result.
+        """
         if one.attention and self.pattern != FULL:
             raise UserError("This method has an attention of its own, so it cannot take an AttentionPattern.")
         base = self.model.base_model
@@ -95,7 +110,7 @@ class MaskedNetwork(Network):
 
 
 def _only_wanted(attention: nn.Module, inputs: Any, options: dict[str, Any], output: Any) -> Any:
-    """After the last attention no position reads another, so the rest of the layer skips those unscored."""
+    """Keep only the wanted positions of the last attention's output: after it, no position reads another."""
     if (wanted := options.get("wanted")) is None:
         return output
     return output[0].index_select(1, wanted), *output[1:]

@@ -1,4 +1,4 @@
-"""Build modules without their weights, and give them weights one tensor at a time."""
+"""Build modules on the meta device, and give them real weights one tensor at a time."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -23,7 +23,14 @@ def on_meta_device() -> Iterator[None]:
 
 
 def parameter_aliases(module: nn.Module) -> dict[str, list[str]]:
-    """For each parameter's first name, all of its names. Tied weights have several."""
+    """Map each parameter's first name to all of its names. Tied weights have several.
+
+    Example:
+        >>> pair = nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 3, bias=False))
+        >>> pair[1].weight = pair[0].weight
+        >>> parameter_aliases(pair)
+        {'0.weight': ['0.weight', '1.weight']}
+    """
     names = defaultdict(list)
     for name, parameter in module.named_parameters(remove_duplicate=False):
         names[id(parameter)].append(name)
@@ -31,6 +38,7 @@ def parameter_aliases(module: nn.Module) -> dict[str, list[str]]:
 
 
 def set_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    """Replace the parameter at the dotted path `name`. Modules that were tied to it keep the old one."""
     owner, _, attribute = name.rpartition(".")
     setattr(module.get_submodule(owner), attribute, parameter)
 

@@ -1,4 +1,4 @@
-"""Put a network together without weights, beside the source from which they will be read."""
+"""Build a network on the meta device, together with the source from which its weights will be read."""
 
 import copy
 import logging
@@ -38,13 +38,15 @@ NETWORKS: dict[str, type[Network]] = {
 
 @dataclass(frozen=True)
 class MetaModel:
+    """A network whose weights are not loaded yet, and their source. Each rank can read just its shards."""
+
     network: Network
     """Its parameters are on the meta device."""
     weights: TensorSource
     """Under the names of `network.weights()`, and of any buffers that the model's files hold."""
 
     def replica(self, device: torch.device, dtype: torch.dtype) -> Network:
-        """Load all the weights into this process, for inference."""
+        """Load all the weights into `network`, unsharded, and return it frozen and in eval mode."""
         for name, parameter in self.network.weights().items():
             materialise(parameter, read_whole(self.weights, name).to(device, dtype, copy=True))
         return self.network.to(device).eval().requires_grad_(False)
@@ -61,10 +63,18 @@ def build_meta_model(
     new_heads: bool = True,
     prepare: Callable[[Network], None] = lambda network: None,
 ) -> MetaModel:
-    """The network with its starting weights: those in `files`, or random ones if there are none.
+    """Build the network on the meta device, and work out where each of its starting weights comes from.
 
-    Heads that the model's folder lacks start afresh, or without `new_heads` are an error.
-    An adapter in that folder goes on as `adapter`. Without one, LoRA is folded into the weights.
+    Args:
+        architecture: The model's config and folder.
+        files: The pretrained weights, or None for random ones.
+        make_heads: Creates the method's own modules, as `Method.heads` does.
+        seed: Seeds every weight that is not read from a file.
+        dropout: If given, it replaces every dropout rate in the model's config.
+        adapter: The adapter to add. If the model's folder is itself an adapter, this continues it. With None,
+            a saved LoRA adapter is folded into the weights.
+        new_heads: Whether heads that the folder lacks start from random weights. Otherwise that is an error.
+        prepare: Changes the network before it has weights, as `Method.prepare_network` does.
     """
     network_class = NETWORKS[architecture.family]
     network_class.check(architecture)
@@ -103,6 +113,7 @@ def build_meta_model(
 def _adapted(
     model: Any, weights: TensorSource, adapter: AdapterConfig | None, saved: Adapter | None, seed: int
 ) -> TensorSource:
+    """Add, continue or fold in an adapter, and return the source of the model's weights after that."""
     if isinstance(saved, Bottlenecks):
         return add_bottlenecks(model, weights, adapter or AdapterConfig(), seed, start=saved)
     if adapter is None:
@@ -128,7 +139,7 @@ def _with_dropout(config: Any, dropout: float | None) -> Any:
 def _head_weights(
     heads: nn.Module, architecture: Architecture, pretrained: bool, seed: int, new: bool
 ) -> TensorSource:
-    """Those of an earlier export if they fit, or else new ones."""
+    """Return the heads' weights: those of an earlier export if they fit, or else random ones if `new`."""
     fresh = InitialWeights(heads, reset_parameters, seed, "heads.")
     if not fresh.shapes:
         return fresh

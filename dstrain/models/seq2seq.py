@@ -1,4 +1,4 @@
-"""Encoder-decoder models."""
+"""The `Network` for encoder-decoder (seq2seq) models."""
 
 from typing import Any
 
@@ -12,15 +12,21 @@ from dstrain.models.autoregressive import AutoregressiveNetwork, Padded, Perturb
 
 
 class Seq2SeqNetwork(AutoregressiveNetwork):
+    """An encoder-decoder model. T5 and mT5 run packed, and other types take the plain path."""
+
     auto_class = transformers.AutoModelForSeq2SeqLM
     packed_attention = t5.IMPLEMENTATION
 
     def encode(self, embeddings: Tensor, packing: Packing) -> Tensor:
-        """[tokens, width] -> [tokens, width], each source as if it were alone."""
+        """Map packed source embeddings to the encoder's output, both [tokens, width], each as if alone."""
         return _run_stack(self.model.encoder, embeddings, packing)
 
     def decode(self, embeddings: Tensor, packing: Packing, encoded: Tensor, sources: Packing) -> Tensor:
-        """As `encode`, for targets. Each sees its own past, and its own span of `encoded`."""
+        """Map packed target embeddings to the decoder's last hidden states, both [tokens, width].
+
+        Each target attends causally to itself, and to its own source in `encoded`, which is the output of
+        `encode` for the packing `sources`.
+        """
         attention = t5.across(packing, sources)
         return _run_stack(self.model.decoder, embeddings, packing, encoded[None], attention)
 
@@ -55,7 +61,7 @@ def _run_stack(
     encoded: Tensor | None = None,
     cross: BiasedAttention | None = None,
 ) -> Tensor:
-    """What T5's own stack does, but for building a bias of tokens x tokens."""
+    """Run T5's encoder or decoder as transformers does, but without building a [tokens, tokens] bias."""
     compute_bias = stack.block[0].layer[0].SelfAttention.compute_bias
     attention = t5.within(packing, compute_bias, causal=stack.is_decoder)
     hidden = stack.dropout(embeddings[None])

@@ -1,4 +1,7 @@
-"""Training on part of the vocabulary, and putting the whole back."""
+"""Change the vocabulary's size: trim it for training, restore it for an export, or grow it.
+
+A table here is any weight with a row for each token: the input embedding, and the LM head's weight and bias.
+"""
 
 import math
 from collections.abc import Collection
@@ -14,10 +17,17 @@ _BLOCK_ROWS = 4096
 
 
 class Vocabulary(nn.Module):
-    """Which token ids were trained, and which row of the tables each one has."""
+    """Records which token ids were trained, and maps ids to rows of the tables, which may be trimmed.
+
+    Example:
+        >>> vocabulary = Vocabulary()
+        >>> vocabulary.trim(np.array([0, 3, 7]), size=10, unknown=3)
+        >>> vocabulary.rows(torch.tensor([7, 0, 5])).tolist()
+        [2, 0, 1]
+    """
 
     kept: Tensor
-    """The trained ids in rising order, or none if all were."""
+    """The trained ids in rising order. Empty if all were trained."""
     _rows: Tensor
 
     def __init__(self) -> None:
@@ -27,20 +37,22 @@ class Vocabulary(nn.Module):
 
     @property
     def trimmed(self) -> bool:
-        """Whether the tables lack the other rows. An export has them again, untrained."""
+        """Whether the tables hold only the rows of `kept`. An export has the others again, untrained."""
         return len(self._rows) > 0
 
     def trim(self, kept: np.ndarray, size: int, unknown: int) -> None:
+        """Give rows only to the sorted ids in `kept`, of `size` in all. Others map to `unknown`'s row."""
         self.kept = torch.as_tensor(kept, dtype=torch.int64)
         self._rows = torch.full((size,), int(kept.searchsorted(unknown)))
         self._rows[self.kept] = torch.arange(len(kept))
 
     def rows(self, ids: Tensor) -> Tensor:
+        """Map the tokenizer's ids to rows of the tables."""
         return self._rows[ids] if self.trimmed else ids
 
 
 class TrimmedWeights:
-    """`source` with only the `kept` rows of the named tables."""
+    """A `TensorSource` that is `source` with only the `kept` rows of the named tables."""
 
     def __init__(self, source: TensorSource, tables: Collection[str], kept: np.ndarray) -> None:
         self._source, self._tables, self._kept = source, tables, kept
@@ -63,7 +75,7 @@ class TrimmedWeights:
 
 
 class RestoredWeights:
-    """`trained`, with the rows that its tables lack taken from `base`."""
+    """A `TensorSource` that undoes trimming: `trained`, with the rows that its tables lack from `base`."""
 
     def __init__(
         self, trained: TensorSource, base: TensorSource, tables: Collection[str], kept: np.ndarray
@@ -87,7 +99,10 @@ class RestoredWeights:
 
 
 class GrownWeights:
-    """`source` with `size` rows in the named tables. Each new row is the mean of the old ones."""
+    """A `TensorSource` that is `source` with the named tables grown to `size` rows.
+
+    Each new row is the mean of the old ones.
+    """
 
     def __init__(self, source: TensorSource, tables: Collection[str], size: int) -> None:
         self._source = source

@@ -1,4 +1,4 @@
-"""The meta-train examples, each with room for its learned instruction."""
+"""The meta-train corpus, whose examples have placeholder tokens where the learned instruction will go."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,19 +15,23 @@ from dstrain.errors import UserError
 from dstrain.methods.bilevel.settings import BilevelSettings
 
 EXEMPLAR_TOKENS = 128
-"""The most of an exemplar that the model is shown, and of an instance that `ic` reads."""
+"""The token limit for an exemplar in a prompt, and for an instance that the `ic` parameterisation reads."""
 BLANK = Exemplar("", "")
+"""The exemplar without text that `offer_blank` adds to each task's candidates."""
 
 
 @dataclass(frozen=True)
 class Prefixed(Tokens):
+    """A meta-train example's tokens, with positions reserved before the prompt for the instruction."""
+
     prefix: range = range(0)
-    """The places of the learned instruction. They hold padding until it is put there."""
+    """The reserved positions. They hold padding until `Instruction.fill` puts the instruction in."""
     task: int = 0
+    """The index of the example's task in `MetaTrain.tasks`."""
     instance: Sequence[int] = ()
     """For `ic`: the ids of the example's own input and output."""
     own: int = -1
-    """Which of the task's candidates is this very example, and so would give its answer away."""
+    """The index of the candidate with this example's input, which would give the answer away. -1 if none."""
 
 
 @dataclass(frozen=True)
@@ -36,16 +40,24 @@ class Candidates:
 
     exemplars: list[Exemplar]
     shown: list[list[int]]
-    """Each as the model would read it."""
+    """Each exemplar's ids as they appear in the model's prompt."""
     instances: list[list[int]]
-    """Each as `ic` reads it."""
+    """Each exemplar's ids as the `ic` parameterisation reads them: just the input and the output."""
 
     @property
     def longest(self) -> int:
+        """The length of the longest of `shown`, which each of the task's examples must reserve."""
         return max(map(len, self.shown))
 
 
 class MetaTrain(Corpus):
+    """The examples of the meta-train tasks, as `Prefixed` tokens, and each task's candidate exemplars.
+
+    An example reserves `prefix_length` positions for an embedder, or the length of its task's longest
+    candidate for an extractor. The candidates are drawn once, keyed on `seed` and the task's index.
+    `meta_test` is held here so that the fingerprint and the used ids cover it too.
+    """
+
     def __init__(
         self,
         portions: Sequence[Portion],
@@ -96,6 +108,7 @@ class MetaTrain(Corpus):
         return np.union1d(np.union1d(super().used_ids(), self.meta_test.used_ids()), [self.padding, *shown])
 
     def _draw_candidates(self, task: int) -> Candidates:
+        """Draw up to `settings.candidates` exemplars with distinct inputs from the task's own rows."""
         chance, rows = np.random.RandomState([self._seed, task]), {}
         for index in chance.permutation(self.members[task]):
             exemplar = self.example(index).as_exemplar()
@@ -108,7 +121,7 @@ class MetaTrain(Corpus):
                 "before it. Add rows to that task, or leave it out."
             )
         offered = list(rows.values())
-        if self._settings.offer_blank:  # a tie goes to the first, which must favour neither
+        if self._settings.offer_blank:  # at a random index, since the first candidate wins a tie
             offered.insert(chance.randint(len(rows) + 1), BLANK)
         shown = self._encode([row.shown("Positive Example") for row in offered])
         return Candidates(offered, shown, self._instances(offered))

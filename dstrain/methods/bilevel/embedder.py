@@ -1,4 +1,4 @@
-"""The instruction as a prefix of free vectors."""
+"""The instruction embedder: the learned instruction is a soft prompt, a prefix of continuous vectors."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,8 @@ from dstrain.models.autoregressive import AutoregressiveNetwork, Perturbation
 
 
 class Embedder(Instruction):
+    """An instruction whose outputs, [examples, prefix length, width], replace the prefix's embeddings."""
+
     def fill(
         self, network: AutoregressiveNetwork, examples: Sequence[Prefixed], outputs: Tensor
     ) -> tuple[Sequence[Tokens], Perturbation]:
@@ -19,6 +21,8 @@ class Embedder(Instruction):
 
 
 class DirectEmbedder(Embedder):
+    """The `dp` (direct) embedder: each task's prefix is a parameter, of `length` vectors of `width`."""
+
     def __init__(self, tasks: int, length: int, width: int) -> None:
         super().__init__()
         self.prefixes = nn.Parameter(torch.randn(tasks, length, width))
@@ -28,6 +32,8 @@ class DirectEmbedder(Embedder):
 
 
 class InstanceEmbedder(Embedder):
+    """The `ic` embedder: the prefix is a linear function of the instance's mean token embedding."""
+
     def __init__(self, vocabulary: int, latent_width: int, length: int, width: int) -> None:
         super().__init__()
         self.reader = InstanceReader(vocabulary, latent_width)

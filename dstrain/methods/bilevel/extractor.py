@@ -1,4 +1,7 @@
-"""The instruction as one of the task's own rows, chosen with a straight-through gradient."""
+"""The instruction extractor: the learned instruction is an exemplar, chosen among the task's own rows.
+
+The forward pass uses the argmax candidate. A straight-through estimator gives that choice a gradient.
+"""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -22,6 +25,12 @@ _CHOICES_LOGGED = 8
 
 
 class Extractor(Instruction):
+    """An instruction whose outputs are logits over the task's candidates, [examples, slots].
+
+    `slots` is the most candidates that any task has. With `attend_padding`, the chosen exemplar stays padded
+    to the length of its task's longest candidate. Without it, that padding is removed.
+    """
+
     def __init__(self, corpus: MetaTrain, attend_padding: bool) -> None:
         super().__init__()
         self._corpus, self._attend_padding = corpus, attend_padding
@@ -29,9 +38,10 @@ class Extractor(Instruction):
 
     @abstractmethod
     def scores(self, examples: Sequence[Prefixed]) -> Tensor:
-        """[examples, slots], whether or not a slot may be chosen."""
+        """Return the raw logits, [examples, slots], including those of slots that may not be chosen."""
 
     def forward(self, examples: Sequence[Prefixed]) -> Tensor:
+        """Return `scores`, with -inf for the slots that a task lacks and for each example's own row."""
         scores, slots = self.scores(examples), np.arange(self._slots)
         barred = [(slots >= len(self._corpus.candidates[e.task].shown)) | (slots == e.own) for e in examples]
         return scores.masked_fill(to_device(np.stack(barred), scores.device), -torch.inf)
@@ -39,10 +49,14 @@ class Extractor(Instruction):
     def fill(
         self, network: AutoregressiveNetwork, examples: Sequence[Prefixed], outputs: Tensor
     ) -> tuple[Sequence[Tokens], Perturbation | None]:
+        """Write each example's argmax candidate into its prefix.
+
+        If `outputs` requires a gradient, the perturbation adds the straight-through term. Else it is None.
+        """
         filled = list(map(self._with_winner, examples, outputs.argmax(1).tolist()))
         if not outputs.requires_grad:
             return filled, None
-        # The winner's ids give onehot·E. This adds (p - sg(p))·E, which is zero, but has a gradient.
+        # Straight-through: the winner's ids give onehot·E. Adding (p - p.detach())·E = 0 gives a gradient.
         shares = outputs.softmax(1)
         lengths = [len(example.prefix) for example in filled]
         owner = to_device(np.arange(len(filled)).repeat(lengths), outputs.device)
@@ -66,7 +80,7 @@ class Extractor(Instruction):
 
     @torch.no_grad()
     def description(self) -> dict[str, Any]:
-        """Each task's candidates, with the share of the task's first rows that choose each."""
+        """List each task's candidates, each with the share of the task's first rows that choose it."""
         listed = {}
         for task, offer, probes in zip(
             self._corpus.tasks, self._corpus.candidates, self._probes, strict=True
@@ -80,7 +94,7 @@ class Extractor(Instruction):
 
     @cached_property
     def _probes(self) -> list[list[Prefixed]]:
-        """With no candidate barred, since the question is which one the extractor prefers."""
+        """Each task's first examples, allowed to choose their own row so that only preference counts."""
         firsts = (members[:_PROBES_PER_TASK] for members in self._corpus.members)
         return [[replace(self._corpus[index], own=-1) for index in indices] for indices in firsts]
 
@@ -93,6 +107,7 @@ class Extractor(Instruction):
         return replace(example, ids=ids, roles=np.delete(example.roles, unused), prefix=range(start, end))
 
     def _padded(self, task: int) -> np.ndarray:
+        """Return the ids of the task's candidates, padded to [slots, longest candidate]."""
         offer = self._corpus.candidates[task]
         ids = np.full((self._slots, offer.longest), self._corpus.padding)
         for row, shown in zip(ids, offer.shown, strict=False):
@@ -101,6 +116,8 @@ class Extractor(Instruction):
 
 
 class DirectExtractor(Extractor):
+    """The `dp` (direct) extractor: the logit of each candidate of each task is a parameter."""
+
     def __init__(self, corpus: MetaTrain, attend_padding: bool) -> None:
         super().__init__(corpus, attend_padding)
         self.logits = nn.Parameter(torch.ones(len(corpus.tasks), self._slots))
@@ -110,6 +127,8 @@ class DirectExtractor(Extractor):
 
 
 class InstanceExtractor(Extractor):
+    """The `ic` extractor: candidate j's logit is hⱼᵀWh, from its mean token embedding and the instance's."""
+
     def __init__(self, corpus: MetaTrain, attend_padding: bool, vocabulary: int, latent_width: int) -> None:
         super().__init__(corpus, attend_padding)
         self.reader = InstanceReader(vocabulary, latent_width)

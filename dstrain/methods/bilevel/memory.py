@@ -1,4 +1,4 @@
-"""What the instruction and the outer step add to a rank's memory, for `plan`."""
+"""Estimate what the instruction and the outer step add to a rank's memory, for `dstrain plan`."""
 
 from typing import Any
 
@@ -7,13 +7,20 @@ from dstrain.methods.bilevel.settings import BilevelSettings
 
 _PAPERS_TASKS = 715
 _GRAPH_PER_ACTIVATION = 3
-"""The forward pass's tensors, the first backward pass's, and the gradients that wait in the second."""
+"""The size of the double-backward graph, in multiples of the activations.
+
+It holds the forward pass's tensors, the first backward pass's, and the gradients that wait in the second.
+"""
 
 
 def outer_step_memory(
     settings: BilevelSettings, config: Any, tasks: int | None, sizes: Sizes
 ) -> dict[str, int]:
-    """Without the data, `tasks` is taken to be the paper's."""
+    """Return the bytes that `bilevel` adds to a rank's peak memory, by the names that `plan` prints.
+
+    `config` is the model's transformers config. `tasks` is the number of meta-train tasks, or None if the
+    data is not loaded, in which case the paper's number is assumed.
+    """
     outputs = settings.prefix_length * config.hidden_size
     if settings.parameterization == "dp":
         learned = (tasks or _PAPERS_TASKS) * (settings.candidates if settings.extracts else outputs)

@@ -1,4 +1,4 @@
-"""Differentiable instruction optimisation (Isonuma et al., 2023) as a method."""
+"""The `bilevel` method: differentiable instruction optimisation (Isonuma et al., 2023)."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -33,7 +33,13 @@ _LEARNED, _ADAM = "instructions", "adam/"
 
 
 class Bilevel(Method):
-    """`sft` on examples that begin with a learned instruction. The trained model has no use for that."""
+    """Trains as `sft` does, on examples that begin with an instruction which is itself being learned.
+
+    Before every `inner_steps`-th step, an `OuterStep` updates the instruction. Validation and inference use
+    manual instructions, so the trained model does not need the learned one. A step draws no noise but
+    dropout. The instruction's starting values and the order of the meta-test examples are keyed on
+    `train.seed`, and the split of the tasks and the extractor's candidates on `data.seed`.
+    """
 
     Settings = BilevelSettings
     families = Sft.families
@@ -51,6 +57,7 @@ class Bilevel(Method):
         return self._sft.layout
 
     def load_data(self, data: DataConfig) -> tuple[Corpus, Corpus | None]:
+        """Split the training tasks, and return the meta-train corpus and the validation corpus."""
         settings = self.settings
         manual, valid = self._sft.load_instructed(data, settings.manual_instructions)
         inner = manual
@@ -88,6 +95,7 @@ class Bilevel(Method):
         return 1 if self.settings.freeze else self.settings.inner_steps
 
     def before_step(self, examples: Sequence[Any], step: int) -> dict[str, Any]:
+        """Take an outer step if one is due, and return its metrics."""
         if self.settings.freeze or step % self.settings.inner_steps:
             return {}
         return self.outer_step(examples, step) | self.instruction.choices(examples)
@@ -126,6 +134,7 @@ class Bilevel(Method):
         return outer_step_memory(self.settings, self.architecture.config, tasks, sizes)
 
     def state(self) -> dict[str, Tensor]:
+        """Return the instruction's parameters, which the export also holds, and its optimiser's state."""
         assert self.corpus is not None
         about = {"format_version": FORMAT_VERSION, "tasks": self.corpus.tasks}
         about |= self.settings.model_dump(include={"instruction", "parameterization"})
@@ -145,7 +154,7 @@ class Bilevel(Method):
         self.outer_step.load_state({n.removeprefix(_ADAM): state[n] for n in state if n.startswith(_ADAM)})
 
     def draw_instruction(self, width: int) -> Instruction:
-        """A random one, for a model whose embeddings are `width` wide."""
+        """Create a randomly initialised instruction module, for a model with embeddings of `width`."""
         settings, corpus = self.settings, self.corpus
         assert corpus is not None
         reading = self.architecture.config.vocab_size, settings.latent_width

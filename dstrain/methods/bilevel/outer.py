@@ -1,4 +1,4 @@
-"""The outer step, which moves the instruction and nothing else."""
+"""The outer step of bilevel optimisation, which updates the instruction and leaves the model as it is."""
 
 import logging
 import math
@@ -27,6 +27,12 @@ _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
 
 class OuterStep:
+    """Computes the hypergradient of the meta-test loss, and takes an Adam step on the instruction.
+
+    All its passes run on `ShardedHvp`'s copy of the network, without dropout. Every rank holds the whole
+    instruction, and makes the same update.
+    """
+
     def __init__(
         self,
         instruction: Instruction,
@@ -42,6 +48,10 @@ class OuterStep:
         self._adam = torch.optim.Adam(instruction.parameters(), settings.rate, fused=True)
 
     def __call__(self, examples: Sequence[Tokens], step: int) -> dict[str, Any]:
+        """Take an outer step, with the inner loss on training step `step`'s `examples`. Return metrics.
+
+        If the series diverges or the hypergradient is not finite, it warns and skips the update.
+        """
         outer_gradient, share = self._outer_gradient(step)
         metrics: dict[str, Any] = {"outer_loss": self._add_up(share), "hypergrad_norm": None}
         try:
@@ -61,15 +71,18 @@ class OuterStep:
         return metrics | {"hypergrad_norm": norm}
 
     def state(self) -> dict[str, Tensor]:
+        """Return Adam's state for a checkpoint, under the keys `<parameter index>/<name>`."""
         each = self._adam.state_dict()["state"].items()
         return {f"{index}/{name}": moments[name] for index, moments in each for name in _MOMENTS}
 
     def load_state(self, state: Mapping[str, Tensor]) -> None:
+        """Restore Adam's state from what `state` returned."""
         indices = {int(key.partition("/")[0]) for key in state}
         moments = {index: {name: state[f"{index}/{name}"].clone() for name in _MOMENTS} for index in indices}
         self._adam.load_state_dict(self._adam.state_dict() | {"state": moments})
 
     def _outer_gradient(self, step: int) -> tuple[Tensor, Tensor]:
+        """Return this rank's shard of the next meta-test batch's gradient, and its share of that loss."""
         examples = self._meta_test(step // self._settings.inner_steps)
         network, share_of = self._context.hvp.network, self._shares(examples)
         batches = self._context.micro_batches(examples, step)
@@ -80,7 +93,7 @@ class OuterStep:
         return self._context.hvp.gradient([partial(loss, batch) for batch in batches])
 
     def _backward(self, outer_gradient: Tensor, examples: Sequence[Tokens], step: int) -> None:
-        """Leave the hypergradient, summed over the ranks, in the instruction's parameters."""
+        """Leave the hypergradient, summed over the ranks, in the `.grad` of the instruction's parameters."""
         batches, share_of = self._context.micro_batches(examples, step), self._shares(examples)
         outputs = self._instruction([example for batch in batches for example in batch.examples])
         loose = outputs.detach().requires_grad_()
@@ -100,7 +113,7 @@ class OuterStep:
         return share * network.twice_differentiable_loss(*self._sft.scored(examples, network.device), perturb)
 
     def _shares(self, examples: Sequence[Tokens]) -> Callable[[MicroBatch], float]:
-        """What a micro-batch's summed loss counts in the mean over all of `examples`."""
+        """Return a function that gives a micro-batch's loss its weight in the mean over all `examples`."""
         divisor = self._sft.terms(examples)["tokens"].divisor
         return lambda batch: 0.0 if batch.filler else 1 / divisor
 

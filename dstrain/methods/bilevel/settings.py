@@ -17,36 +17,38 @@ _PAPERS_RATES = {
 
 
 class BilevelSettings(MethodSettings):
+    """The settings of `bilevel`: the kind of instruction, and how the outer step learns it."""
+
     instruction: Literal["embedder", "extractor"] = "embedder"
-    """An embedder writes a prefix of free vectors. An extractor chooses an exemplar among the task's rows."""
+    """`embedder` learns a soft prompt. `extractor` learns to choose an exemplar among the task's rows."""
     parameterization: Literal["dp", "ic"] = "ic"
-    """`dp` learns directly, for each task. `ic` learns a function of the instance."""
+    """`dp` learns separate parameters for each task. `ic` learns one function of the instance."""
     definition: bool | None = None
-    """Whether the task's definition follows the learned instruction. By default, only an embedder's."""
+    """Whether the task's definition follows the learned instruction. By default, only with an embedder."""
     inner_steps: PositiveInt = 20
-    """The model's steps for each step of the instruction."""
+    """The number of model updates for each update of the instruction (an outer step)."""
     neumann_steps: NonNegativeInt = 1
-    """The Hessian-vector products in an outer step."""
+    """The number of Hessian-vector products in an outer step."""
     neumann_gamma: PositiveFloat = 1e-5
-    """The Neumann series' step. The series diverges above 2 / the Hessian's largest eigenvalue."""
+    """The Neumann series' step size. The series diverges above 2 / the Hessian's largest eigenvalue."""
     instruction_lr: PositiveFloat | None = None
-    """Adam's rate for the instruction. By default the paper's: from 1e-6 to 5e-5, by variant."""
+    """Adam's learning rate for the instruction. By default the paper's: from 1e-6 to 5e-5, by variant."""
     outer_batch_size: PositiveInt = 8
-    """The meta-test examples in an outer step."""
+    """The number of meta-test examples in an outer step."""
     meta_test: Annotated[list[str], Field(min_length=1)] | Literal["paper", "random"] = "paper"
-    """The categories that judge the instruction, and that the model does not train on."""
+    """The task categories that give the instruction its loss. The model does not train on them."""
     prefix_length: PositiveInt = 64
-    """The embedder's vectors."""
+    """The number of vectors in an embedder's soft prompt."""
     latent_width: PositiveInt = 512
-    """The width in which `ic` reads an instance."""
+    """The width of the embedding with which `ic` encodes an instance."""
     candidates: Annotated[int, Field(ge=2)] = 32
-    """The rows of each task that the extractor chooses among."""
+    """How many rows of each task the extractor chooses among."""
     offer_blank: bool = False
     """Make one candidate an exemplar without text: a check that the extractor learns to avoid it."""
     attend_padding: bool = True
-    """Pad the chosen exemplar to its task's longest candidate, and let the model read the padding."""
+    """Pad the chosen exemplar to its task's longest candidate, and let the model attend to the padding."""
     freeze: bool = False
-    """Leave the instruction as it was drawn: the control, which takes no outer steps."""
+    """Keep the instruction at its random starting values, and take no outer steps: a control run."""
     chat_template: ChatTemplate = "auto"
     """As for `sft`."""
     decoding: Decoding = Decoding(max_new_tokens=128)
@@ -59,20 +61,22 @@ class BilevelSettings(MethodSettings):
 
     @property
     def extracts(self) -> bool:
+        """Whether the instruction is an extractor rather than an embedder."""
         return self.instruction == "extractor"
 
     @property
     def rate(self) -> float:
+        """The instruction's learning rate: `instruction_lr`, or the paper's for this variant."""
         return self.instruction_lr or _PAPERS_RATES[self.instruction, self.parameterization]
 
     @property
     def inner_instructions(self) -> Instructions:
-        """What follows the learned instruction."""
+        """The manual instructions that follow the learned one in a meta-train example."""
         definition = not self.extracts if self.definition is None else self.definition
         return Instructions(definition=definition, random_reference=True)
 
     @property
     def manual_instructions(self) -> Instructions:
-        """What a task that has no learned instruction is given."""
+        """The instructions of meta-test and validation examples, which have no learned one."""
         definition = not self.extracts or bool(self.definition)
         return Instructions(definition=definition, positives=int(self.extracts), random_reference=True)

@@ -1,4 +1,4 @@
-"""Divide the tasks by category into those that train the model and those that judge the instruction."""
+"""Split the tasks by category: meta-train tasks train the model, and meta-test tasks give the outer loss."""
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
@@ -27,7 +27,7 @@ _PAPERS_SHARE = 42 / 757
 
 
 def task_categories(corpus: Corpus) -> dict[str, tuple[str, ...]]:
-    """Each task's categories. One that has none is a category of its own."""
+    """Map each task in the corpus to its categories. A task that has none is a category of its own."""
     categories = {}
     for portion in corpus.portions:
         manifest = portion.entry.manifest
@@ -46,6 +46,18 @@ def task_categories(corpus: Corpus) -> dict[str, tuple[str, ...]]:
 def meta_test_tasks(
     categories: Mapping[str, Sequence[str]], wanted: str | Sequence[str], seed: int
 ) -> set[str]:
+    """Return the tasks that are in any meta-test category.
+
+    Args:
+        categories: Each task's categories.
+        wanted: A list of categories; `random`, for the same share of them as the paper's share of tasks; or
+            `paper`, for those of the paper's that the data has, and as `random` if it has none.
+        seed: Keys the random choice.
+
+    Example:
+        >>> meta_test_tasks({"a": ["Translation"], "b": ["Explanation"]}, "paper", seed=0)
+        {'b'}
+    """
     known = sorted({category for listed in categories.values() for category in listed})
     if isinstance(wanted, str):
         chosen = [name for name in PAPERS_META_TEST if name in known] if wanted == "paper" else []
@@ -71,7 +83,10 @@ def meta_test_tasks(
 
 
 def only_tasks(corpus: Corpus, tasks: Collection[str], others: str) -> list[Portion]:
-    """The corpus's portions with just these tasks. `others` says what the rows left out are."""
+    """Return the corpus's portions with only the rows of `tasks`.
+
+    `others` labels the dropped rows in the row counts and in errors, such as "in meta-test tasks".
+    """
     portions = []
     for portion in corpus.portions:
         kept = np.array([task in tasks for task in portion.entry.manifest.tasks])[portion.column("task")]

@@ -1,1 +1,1 @@
-"""Instruct-XMLR: a masked LM as a conditional masked language model, decoded by Mask-Predict."""
+"""The `cmlm` method (Instruct-XMLR): a conditional masked language model, decoded by Mask-Predict."""

@@ -1,4 +1,4 @@
-"""The source `<s> prompt </s>`, then the target `<s> response </s>`."""
+"""The token layout of `cmlm`: the source `<s> prompt </s>`, then the target `<s> response </s>`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ MARKERS_A_SIDE = 2
 
 @dataclass(frozen=True)
 class CmlmLayout(MaskedLayout):
+    """Frames the prompt and the response separately, keeping the prompt's last `max_source_length` tokens."""
+
     max_source_length: int | None
 
     @property
@@ -26,4 +28,5 @@ class CmlmLayout(MaskedLayout):
 
 
 def source_length(example: Tokens) -> int:
+    """Return the number of tokens in the example's source: its prompt and the two markers around it."""
     return example.count(Role.PROMPT) + MARKERS_A_SIDE

@@ -1,4 +1,4 @@
-"""The objective of Instruct-XMLR ("Are Bert Family Good Instruction Followers?") as a method."""
+"""The `cmlm` method: the objective of Instruct-XMLR ("Are Bert Family Good Instruction Followers?")."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -23,6 +23,13 @@ from dstrain.models.masked import MaskedNetwork
 
 
 class Cmlm(MaskedMethod):
+    """Trains a masked LM to fill in the masked tokens of a target (the response), given a source.
+
+    The source (the prompt) never attends to the target, so decoding can cache its keys and values. The loss
+    is the mean cross-entropy over the step's masked response tokens, plus the length head's loss. `loss`
+    draws the masks on the host with `noise.draw_masks`; that module says what they are keyed on.
+    """
+
     Settings = CmlmSettings
     rescores = False
     settings: CmlmSettings
@@ -43,11 +50,12 @@ class Cmlm(MaskedMethod):
         return {"length": nn.Linear(self.architecture.config.hidden_size, self.max_length, bias=False)}
 
     def terms(self, examples: Sequence[Tokens]) -> dict[str, Term]:
-        """With the number of masks that a step has on average. `terms_at` knows how many it has."""
+        """Divide the token loss by the expected number of masks. `terms_at` uses the exact number."""
         masks = sum(example.count(Role.RESPONSE) + 1 for example in examples) / 2
         return {"tokens": Term(masks), **self._length_term(examples)}
 
     def terms_at(self, examples: Sequence[Tokens], seed: int, step: int) -> dict[str, Term]:
+        """Divide the token loss by the step's exact number of masks, by repeating `draw_masks`'s draw."""
         masks = target_counts(examples, range(len(examples)), seed, step).sum()
         return {**self.terms(examples), "tokens": Term(int(masks))}
 
@@ -87,7 +95,7 @@ class Cmlm(MaskedMethod):
 
 
 def _sources_first(examples: Sequence[Tokens], device: torch.device) -> tuple[Mixing, np.ndarray]:
-    """How the examples' sides attend, and the order of tokens that puts all sources before all targets."""
+    """Return the examples' mix attention, and the token order that puts all sources before all targets."""
     lengths = np.array([len(example) for example in examples])
     sources = np.array([source_length(example) for example in examples])
     sides = np.stack([sources, lengths - sources], axis=1)

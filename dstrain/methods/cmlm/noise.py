@@ -1,4 +1,11 @@
-"""Which tokens are masked: an exact number on each side of an example."""
+"""Draw the masks of `cmlm`: an exact number of each example's prompt tokens, and of its response tokens.
+
+There are two draws, both on the host. Both are keyed on the seed, the step and the example's index in its
+step (its slot), so neither depends on the ranks or the micro-batches.
+
+- How many response tokens to mask: one Philox word for each example, on `Stream.MASK_COUNT`.
+- Which tokens: one word for each token, also keyed on its position in the example, on `Stream.MASKS`.
+"""
 
 from collections.abc import Sequence
 
@@ -13,14 +20,21 @@ from dstrain.models.attention.packing import Packing
 
 
 def target_counts(examples: Sequence[Tokens], slots: Sequence[int], seed: int, step: int) -> np.ndarray:
-    """How many of each response's n tokens are masked: uniform from 1 to n."""
+    """Draw how many of each response's n tokens to mask, uniformly from 1 to n.
+
+    `slots` is each example's index in its step.
+    """
     lengths = np.array([example.count(Role.RESPONSE) for example in examples])
     words = random_words(seed, step, torch.tensor(slots), 0, Stream.MASK_COUNT).numpy()
     return words * lengths // RANGE + 1
 
 
 def draw_masks(batch: MicroBatch, source_rate: float) -> np.ndarray:
-    """True for the masked tokens of the examples, end to end. All of it happens on the host."""
+    """Draw the masks of the batch's examples, laid end to end: bool [tokens], true where masked.
+
+    An example has floor(m * `source_rate`) of its m prompt tokens masked, and `target_counts` of its response
+    tokens. The markers are never masked.
+    """
     packing = Packing([len(example) for example in batch.examples], torch.device("cpu"))
     prompt_lengths = np.array([example.count(Role.PROMPT) for example in batch.examples])
     counts = np.zeros((len(batch.examples), len(Role)), dtype=np.int64)

@@ -1,4 +1,4 @@
-"""Prompts that are read once. Every pass over a response attends to their stored keys and values."""
+"""Prompts for `cmlm` decoding: encoded once into a KV cache, to which every pass over a response attends."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -19,15 +19,20 @@ from dstrain.models.masked import MaskedNetwork, pack
 
 
 def target_length_logits(network: MaskedNetwork, source_states: Tensor, sources: Packing) -> Tensor:
-    """[sources, classes], where class c stands for a target of c tokens, its markers included."""
+    """Apply the length head to the mean of each source's hidden states, which are [source tokens, width].
+
+    Returns [sources, classes], where class c stands for a target of c tokens, its markers included.
+    """
     return network.heads["length"](span_means(source_states, sources)).float()
 
 
 class CachedPrompts:
+    """The `Prompts` of `cmlm`: the sources' last hidden states, and their keys and values in every layer."""
+
     def __init__(
         self, network: MaskedNetwork, markers: Markers, examples: Sequence[Tokens], limit: int
     ) -> None:
-        """Reads the last `limit` tokens of each prompt."""
+        """Encode the examples' sources, keeping the last `limit` tokens of each prompt."""
         self._network, self._markers = network, markers
         cut = [example.without_first(example.count(Role.PROMPT) - limit, Role.PROMPT) for example in examples]
         ids, self._sources = pack([example.ids[: source_length(example)] for example in cut], network.device)

@@ -10,17 +10,21 @@ from dstrain.methods.masked.settings import Decoding
 
 
 class MaskPredict(Decoding):
+    """The decoding settings of `cmlm`: those of any masked LM, with a linear schedule by default."""
+
     schedule: Literal["cosine", "linear"] = "linear"
-    """How the number of masks falls."""
+    """How the number of masked positions falls over the decoding steps."""
 
 
 class CmlmSettings(MethodSettings):
+    """The settings of `cmlm`: how prompts are masked and cut, the loss, and decoding."""
+
     source_masking: Fraction = 0.15
     """The share of the prompt's tokens that are masked in training. They are not scored."""
     max_source_length: PositiveInt | None = None
-    """Read only the last so many tokens of a prompt, in training and in generation."""
+    """Keep only this many tokens from the end of a prompt, in training and in generation."""
     label_smoothing: Fraction = 0.1
-    """The share of the target that is spread over the vocabulary."""
+    """The share of the target's probability that is spread evenly over the vocabulary."""
     length_weight: NonNegativeFloat = 0.1
     """The weight of the length head's loss. With 0 there is no such head."""
     decoding: MaskPredict = MaskPredict()

@@ -1,1 +1,1 @@
-"""Diffusive adaptation: a masked LM learns to write a response by removing masks, step by step."""
+"""The `diffusion` method (diffusive adaptation): a masked LM learns to write by unmasking, step by step."""

@@ -1,4 +1,4 @@
-"""`<s> prompt </s> response </s>`, where the first `</s>` is optional."""
+"""The token layout of `diffusion`: `<s> prompt </s> response </s>`, where the first `</s>` is optional."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,8 @@ from dstrain.methods.masked.layout import MaskedLayout
 
 @dataclass(frozen=True)
 class DiffusionLayout(MaskedLayout):
+    """Lays out the prompt and the response as one sequence, with `</s>` between them if `separator`."""
+
     separator: bool
 
     @property
@@ -21,12 +23,15 @@ class DiffusionLayout(MaskedLayout):
         return [self.markers.end] * self.separator
 
     def canvas(self, example: Tokens, length: int, max_length: int) -> Tokens:
-        """The example's prompt, cut as in training, and `length` masks for a response."""
+        """Return the example with `length` mask tokens as its response.
+
+        The prompt loses its first tokens if the whole exceeds `max_length`, as it does in training.
+        """
         tokens = self.join(example.ids[example.roles == Role.PROMPT].tolist(), [self.markers.mask] * length)
         return tokens.without_first(len(tokens) - max_length, Role.PROMPT)
 
     @staticmethod
     def prompt_alone(example: Tokens, limit: int) -> np.ndarray:
-        """The ids before the response, with at most the last `limit` of the prompt."""
+        """Return the ids before the response, keeping at most the last `limit` tokens of the prompt."""
         before = example[~example.answer]
         return before.without_first(before.count(Role.PROMPT) - limit, Role.PROMPT).ids

@@ -1,4 +1,4 @@
-"""The reparameterised absorbing objective (Zheng et al., 2023; Ye et al., 2023) as a method."""
+"""The `diffusion` method: the reparameterised absorbing objective (Zheng et al., 2023; Ye et al., 2023)."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -23,6 +23,14 @@ from dstrain.models.masked import EncoderPass, MaskedNetwork
 
 
 class Diffusion(MaskedMethod):
+    """Trains a masked LM to recover a response that is masked at a random rate, given the clean prompt.
+
+    The loss is a weighted cross-entropy over the masked tokens, plus the length head's loss.
+    `prepare_batches` draws the mask rates and the masks of all this rank's micro-batches with
+    `noise.add_noise`; that module says what they are keyed on. For a batch that was not prepared, `loss`
+    draws the same ones itself.
+    """
+
     Settings = DiffusionSettings
     rescores = True
     settings: DiffusionSettings
@@ -34,7 +42,7 @@ class Diffusion(MaskedMethod):
 
     @cached_property
     def _prepared(self) -> dict[int, tuple[MicroBatch, NoisedBatch]]:
-        """By the batch's identity, which holding the batch keeps from being reused."""
+        """Noised batches that await `loss`, by `id(batch)`. Holding the batch keeps its id from reuse."""
         return {}
 
     @property
@@ -57,11 +65,13 @@ class Diffusion(MaskedMethod):
         return len(example) * self.cost(example)
 
     def terms(self, examples: Sequence[Tokens]) -> dict[str, Term]:
+        """Average the token loss over views and examples, or with `1/t` over views and maskable tokens."""
         per_token = self.settings.weighting == "1/t"
         count = sum(int(example.answer.sum()) for example in examples) if per_token else len(examples)
         return {"tokens": Term(count * self.settings.views), **self._length_term(examples)}
 
     def prepare_batches(self, batches: Sequence[MicroBatch], device: torch.device) -> None:
+        """Draw all these batches' noise now, so that the host synchronises with the device only once."""
         noised = add_noise(batches, self.settings, self.layout.markers.mask, device)
         self._prepared = {id(batch): (batch, own) for batch, own in zip(batches, noised, strict=True)}
 
@@ -87,6 +97,7 @@ class Diffusion(MaskedMethod):
         return JointPrompts(network, self.layout, examples, self.max_length)
 
     def masked(self, batch: MicroBatch) -> np.ndarray:
+        """Draw the batch's masks again on the CPU: bool [views * tokens], one view after the other."""
         views = draw_views(batch, self.settings, torch.device("cpu"))
         noised, _ = masking.eager(views.ids, views.noise, self.layout.markers.mask, batch.seed, batch.step)
         return (noised != views.ids).numpy()
@@ -99,6 +110,7 @@ class Diffusion(MaskedMethod):
     def _states_and_length_logits(
         self, network: MaskedNetwork, denoising: EncoderPass, examples: Sequence[Tokens]
     ) -> tuple[Tensor, Tensor]:
+        """Return the scored positions' hidden states, and the length head's logits for each prompt."""
         prompts = self.read(network, examples)
         if type(prompts).length_logits is not JointPrompts.length_logits:  # a subclass's own pass
             return network.encode_together(denoising)[0], prompts.length_logits()
@@ -107,6 +119,6 @@ class Diffusion(MaskedMethod):
         return states, network.heads["length"](prompt_states, packing=alone.packing)
 
     def _hides_length(self, example: Tokens) -> bool:
-        """False only where a response left its prompt less room than the length head's view."""
+        """Return False only where the prompt may have been cut to fewer tokens than the length head reads."""
         view = length_head_view(self.max_length)
         return super()._hides_length(example) or example.count(Role.PROMPT) >= view

@@ -1,4 +1,15 @@
-"""How much of each example is masked, and what its masked tokens weigh."""
+"""Draw the noise of `diffusion`: each example's mask rate, its masks, and their weights in the loss.
+
+A view is one noised copy of an example. There are two draws. Both are keyed on the seed, the step and the
+example's index in its step (its slot), so neither depends on the ranks or the micro-batches.
+
+- The mask rate: `draw_views` draws one Philox number for each view, on the host, on `Stream.TIME` and with
+  the view's index as the position. The higher rate goes to the first view.
+- The masks: `add_noise` draws one word for each token, on the device, also keyed on its position in the
+  example. It uses `Stream.MASKS`, or `Stream.FRESH_MASKS` for a second view at the same rate as the first.
+
+Only the response and the token that ends it can be masked.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,28 +27,31 @@ from dstrain.methods.masked.streams import Stream
 from dstrain.models.attention.packing import Packing
 
 LEAST_TIME = 0.001
-"""Continuous time starts here, which bounds the 1/t weight."""
+"""The lowest mask rate t in continuous time, which bounds the 1/t weight."""
 
 
 @dataclass(frozen=True)
 class Views:
-    """A micro-batch as the model sees it: every example, once for each view, still without masks."""
+    """A micro-batch before masking: all its examples packed once for each view, and their mask rates."""
 
     ids: Tensor
     packing: Packing
     noise: Noise
     smoothing_weight: Tensor
-    """Per span: the weight of a masked token's uniform target."""
+    """[spans]: the weight of a masked token's label-smoothing term."""
 
 
 @dataclass(frozen=True)
 class NoisedBatch:
-    """The views with their masks, on the device. All after `packing` has an entry for each scored token."""
+    """A micro-batch after masking, on the device. The fields after `packing` are all [scored tokens]."""
 
     ids: Tensor
+    """[tokens]: every view's ids, with the mask token at the masked positions."""
     packing: Packing
     scored: Tensor
+    """The masked positions, as indices into `ids`. If there are none, position 0 at zero weight."""
     targets: Tensor
+    """The original ids at those positions."""
     weights: Tensor
     smoothing_weights: Tensor
 
@@ -45,7 +59,10 @@ class NoisedBatch:
 def add_noise(
     batches: Sequence[MicroBatch], settings: DiffusionSettings, mask_id: int, device: torch.device
 ) -> list[NoisedBatch]:
-    """The device draws the masks. The host waits once, to learn how many each batch has."""
+    """Draw each batch's mask rates on the host, and its masks on the device.
+
+    The host synchronises once for all the batches, to learn how many tokens each one scores.
+    """
     place = torch.device("cpu") if device.type == "meta" else device  # a plan needs the counts too
     drawn = []
     for batch in batches:
@@ -64,7 +81,10 @@ def add_noise(
 
 
 def draw_views(batch: MicroBatch, settings: DiffusionSettings, device: torch.device) -> Views:
-    """Everything is on the host, where it costs no wait for the device."""
+    """Draw the mask rate of each view of each example, and derive its loss weights. No mask is drawn yet.
+
+    The tensors are on the host, so this never waits for the device. `device` is only for the `Packing`.
+    """
     examples = batch.examples * settings.views
     packing = Packing([len(example) for example in examples], device)
     slots = torch.tensor(batch.slots)
@@ -75,7 +95,7 @@ def draw_views(batch: MicroBatch, settings: DiffusionSettings, device: torch.dev
         maskable_count = torch.tensor([int(example.answer.sum()) for example in batch.examples])
         weight, smoothing_weight = weight / maskable_count, smoothing_weight / maskable_count
 
-    # On one stream the lighter view's masks are among the heavier one's. At equal rates that would repeat it.
+    # A shared stream nests the two views' masks. At equal rates they would be the same, so use another.
     stream = torch.full_like(rate, Stream.MASKS, dtype=torch.int64)
     stream[1:][rate[1:] == rate[:1]] = Stream.FRESH_MASKS
 
@@ -93,7 +113,7 @@ def draw_views(batch: MicroBatch, settings: DiffusionSettings, device: torch.dev
 
 
 def _levels(draws: Tensor, settings: DiffusionSettings) -> tuple[Tensor, Tensor, Tensor]:
-    """From uniform draws to masking rates, loss weights and label-smoothing weights."""
+    """Turn uniform draws, [views, examples], into mask rates, loss weights and label-smoothing weights."""
     if settings.weighting == "1/t":
         rate = LEAST_TIME + (1 - LEAST_TIME) * draws
         return rate, 1 / rate, 1 / rate

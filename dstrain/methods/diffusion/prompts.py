@@ -1,4 +1,4 @@
-"""Prompts as a diffusion model reads them: again at every pass, together with the response."""
+"""Prompts for `diffusion`, which encodes a prompt again at every pass, together with its response."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,15 +16,18 @@ from dstrain.models.masked import EncoderPass, MaskedNetwork, pack
 
 
 def length_head_view(max_length: int) -> int:
-    """The prompt tokens that the length head reads.
+    """Return how many tokens from the end of a prompt the length head reads.
 
-    A prompt that was cut to make room would give the response's length away. A fixed view hides that.
+    The length of a prompt that was cut to make room would give the response's length away. A fixed limit
+    hides that.
     """
     return max_length // 2
 
 
 @dataclass(frozen=True)
 class JointPrompts:
+    """The `Prompts` of `diffusion`. A prompt attends to its response, so nothing of it can be cached."""
+
     network: MaskedNetwork
     layout: DiffusionLayout
     examples: Sequence[Tokens]
@@ -35,7 +38,7 @@ class JointPrompts:
         return self.network.heads["length"](*self.network.encode_together(alone), packing=alone.packing)
 
     def alone(self) -> EncoderPass:
-        """The pass whose states the length head reads."""
+        """Return the pass over the prompts alone, without gradients, that feeds the length head."""
         view = length_head_view(self.max_length)
         prompts = [self.layout.prompt_alone(example, view) for example in self.examples]
         return EncoderPass(*pack(prompts, self.network.device), learns=False)

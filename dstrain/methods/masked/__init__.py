@@ -1,1 +1,1 @@
-"""What the methods for masked LMs share: a layout, decoding by removing masks, and scoring."""
+"""What the masked-LM methods (`diffusion`, `cmlm`) share: a token layout, iterative decoding and scoring."""

@@ -1,4 +1,4 @@
-"""Denoise a canvas of masks: predict its positions, then mask the least sure again."""
+"""Iterative decoding for masked LMs: predict the masked positions, then mask the least confident again."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -18,20 +18,21 @@ from dstrain.models.choosing import TokenChooser
 
 @dataclass(frozen=True)
 class Canvas:
-    """Responses of known lengths, end to end, each in the sight of its prompt."""
+    """Responses of fixed lengths to fill in, laid end to end, each conditioned on its own prompt."""
 
     responses: Packing
     states: Callable[[Tensor], Tensor]
-    """From the responses' ids to the network's last states at the same positions."""
+    """Runs the network: the responses' ids [tokens] -> their last hidden states [tokens, width]."""
     mask_id: int
 
     def blank(self) -> Tensor:
+        """Return the ids that decoding starts from: the mask token at every response position."""
         return torch.full((len(self.responses.span),), self.mask_id, device=self.responses.device)
 
 
 @dataclass(frozen=True)
 class Draft:
-    """One response, denoised."""
+    """One decoded response, and the score by which it is compared with those of other lengths."""
 
     steps: list[list[int]]
     """Its ids after each step that was kept. The last has no masks."""
@@ -40,7 +41,14 @@ class Draft:
 
 
 def masks_left(length: int, step: int, steps: int, schedule: str) -> int:
-    """How many of `length` positions are masked after `step`, which counts from 1."""
+    """Return how many of `length` positions stay masked after `step` of `steps`, counting from 1.
+
+    Example:
+        >>> [masks_left(10, step, 4, "linear") for step in (1, 2, 3, 4)]
+        [7, 5, 2, 0]
+        >>> [masks_left(10, step, 4, "cosine") for step in (1, 2, 3, 4)]
+        [9, 7, 3, 0]
+    """
     if schedule == "linear":
         return length * (steps - step) // steps
     # The nudge keeps an exact product, such as 2 cos(pi / 3), from rounding down.
@@ -48,7 +56,12 @@ def masks_left(length: int, step: int, steps: int, schedule: str) -> int:
 
 
 def lowest(scores: Tensor, lengths: Sequence[int], counts: Sequence[int]) -> Tensor:
-    """Cut `scores` into runs of `lengths`, and mark exactly the `counts` lowest of each."""
+    """Split `scores` into runs of `lengths`, and mark exactly the `counts[i]` lowest scores of run i.
+
+    Example:
+        >>> lowest(torch.tensor([0.3, 0.1, 0.2, 0.9, 0.8]), lengths=[3, 2], counts=[2, 1]).tolist()
+        [False, True, True, False, True]
+    """
     table = pad_sequence(list(scores.split(list(lengths))), batch_first=True, padding_value=math.inf)
     place = table.argsort(dim=1, stable=True).argsort(dim=1)
     sizes, wanted = torch.tensor([lengths, counts], device=scores.device)[..., None]
@@ -64,7 +77,20 @@ def denoise(
     rescore: bool,
     keep_steps: bool,
 ) -> list[Draft]:
-    """With `rescore`, every step judges the written tokens anew. Otherwise each keeps its first score."""
+    """Decode every response of the canvas in `decoding.steps` passes, starting from masks alone.
+
+    With a temperature, a token's draw is keyed on `decoding.seed`, the decoding step, its response's key and
+    its position in the response, on `Stream.SAMPLING`.
+
+    Args:
+        canvas: The responses to fill in.
+        chooser: Picks the tokens. It must have one prompt for each response.
+        keys: Each response's sampling key, from `Request.keys`.
+        decoding: The number of steps, the schedule and the temperature.
+        rescore: Choose what to mask again by the current pass's confidence at every position. Otherwise a
+            token keeps the score that it had when it was written.
+        keep_steps: Keep the ids after every step, and not only after the last.
+    """
     lengths = counts = canvas.responses.lengths.tolist()
     ids = canvas.blank()
     owner = to_device(canvas.responses.span, ids.device)
@@ -74,7 +100,7 @@ def denoise(
         if mask_count := sum(counts):
             places = torch.arange(len(ids), device=ids.device)
             judges_all = rescore and step < decoding.steps
-            if not judges_all:  # only the masks need the vocabulary head
+            if not judges_all:  # only the masked positions need the LM head
                 places = (ids != canvas.mask_id).byte().argsort(stable=True)[:mask_count]
             hidden, draws = canvas.states(ids)[places], None if draws is None else draws[places]
             new_ids, new_scores = chooser.choose(hidden, owner[places], decoding.temperature, draws)
@@ -94,7 +120,7 @@ def denoise(
 
 
 def _draws(decoding: Decoding, keys: Sequence[int], responses: Packing) -> Iterator[Tensor | None]:
-    """For each step, a uniform number for each response position, or None if nothing is sampled."""
+    """Yield each step's uniform draws, one for each response position, or None if decoding is greedy."""
     key, position = torch.tensor(keys)[responses.span], torch.from_numpy(responses.position)
     for step in range(decoding.steps):
         if decoding.temperature:

@@ -1,4 +1,4 @@
-"""`<s> prompt`, a method's own markers, then `response </s>`."""
+"""The token layout of masked-LM methods: `<s> prompt`, a method's own markers, then `response </s>`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from dstrain.errors import UserError
 
 @dataclass(frozen=True)
 class Markers:
-    """The special ids of a masked LM."""
+    """The ids of a masked LM's special tokens: `<s>` or [CLS], `</s>` or [SEP], and the mask."""
 
     start: int
     end: int
@@ -28,12 +28,15 @@ class Markers:
 
 @dataclass(frozen=True)
 class MaskedLayout(ABC):
+    """The base of the masked-LM methods' `Layout`s. A subclass says what separates prompt and response."""
+
     tokenizer: Tokenizer
     markers: Markers
 
     @property
     @abstractmethod
-    def fingerprint(self) -> str: ...
+    def fingerprint(self) -> str:
+        """A text that changes whenever the same examples would give other tokens."""
 
     @property
     @abstractmethod
@@ -42,16 +45,17 @@ class MaskedLayout(ABC):
 
     @property
     def frame_length(self) -> int:
-        """The tokens of an example that are neither prompt nor response."""
+        """The number of an example's tokens that are neither prompt nor response."""
         return 2 + len(self.between)
 
     def __call__(self, examples: Sequence[Example]) -> list[Tokens]:
-        # Apart, so that no token spans both and a prompt has the same tokens in generation.
+        # Encoded separately, so that no token spans both, and a prompt has the same tokens in generation.
         prompts = self.tokenizer.encode([example.full_prompt for example in examples])
         responses = self.tokenizer.encode([example.response or "" for example in examples])
         return [self.join(prompt, response) for prompt, response in zip(prompts, responses, strict=True)]
 
     def join(self, prompt: Sequence[int], response: Sequence[int]) -> Tokens:
+        """Put the markers around a prompt's ids and a response's ids, and give each token its role."""
         return Tokens.join(
             ([self.markers.start], Role.FRAME),
             (prompt, Role.PROMPT),

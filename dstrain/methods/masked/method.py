@@ -1,4 +1,4 @@
-"""Generation and scoring for any method that fills in a response of masks."""
+"""The base class of the methods that write a response by filling in masks: generation and scoring."""
 
 import itertools
 from abc import abstractmethod
@@ -26,25 +26,32 @@ MASK_SIGN = "▒"
 
 
 class Beam(NamedTuple):
-    """One length to try for one prompt."""
+    """One candidate of the length beam: a prompt's index, and a response length to try for it."""
 
     prompt: int
     length: int
 
 
 class Prompts(Protocol):
-    """Some prompts, as a method shows them to its network."""
+    """A batch of prompts, prepared by a method for predicting lengths and for decoding."""
 
     def length_logits(self) -> Tensor:
-        """[prompts, classes], where class c stands for a response of c + 1 tokens."""
+        """Return the length head's logits, [prompts, classes]. Class c is a response of c + 1 tokens."""
 
-    def canvas(self, beams: Sequence[Beam]) -> Canvas: ...
+    def canvas(self, beams: Sequence[Beam]) -> Canvas:
+        """Return a canvas with one response for each beam, conditioned on that beam's prompt."""
 
 
 class MaskedMethod(Method):
+    """A method for masked LMs, which decodes a response at a few lengths and keeps the most confident.
+
+    A subclass supplies the layout, the loss and `read`. Its settings must have `length_weight`, and a
+    `decoding` that is a masked-LM `Decoding`.
+    """
+
     families = ("masked",)
     rescores: ClassVar[bool]
-    """Whether every decoding step judges the written tokens anew."""
+    """Whether every decoding step scores the written positions again: `rescore` in `denoise`."""
 
     @property
     @abstractmethod
@@ -57,7 +64,7 @@ class MaskedMethod(Method):
 
     @abstractmethod
     def read(self, network: MaskedNetwork, examples: Sequence[Tokens]) -> Prompts:
-        """The examples' prompts, ready for responses of any length."""
+        """Prepare the examples' prompts for decoding responses of any length."""
 
     @property
     def room(self) -> int:
@@ -75,7 +82,10 @@ class MaskedMethod(Method):
     def log_likelihoods(
         self, network: MaskedNetwork, examples: Sequence[Example], batch_tokens: int
     ) -> list[tuple[float, int]]:
-        """One pass with the whole response masked, as in the first step of decoding at the gold length."""
+        """Score each response in one pass with all of it masked, like the first step of decoding.
+
+        Returns each response's summed log-probability, and its number of tokens.
+        """
         laid_out = self.layout(examples)
         costs = [self._size(example, example.count(Role.RESPONSE)) for example in laid_out]
         return [
@@ -85,12 +95,14 @@ class MaskedMethod(Method):
         ]
 
     def decoding(self, options: Mapping[str, Any]) -> Decoding:
+        """Apply `options`. A `length` or `gold_length` among them replaces both of those settings."""
         asks_for_length = options.get("length") or options.get("gold_length")
         return super().decoding(
             {"length": None, "gold_length": False, **options} if asks_for_length else options
         )
 
     def sample_decoding(self) -> Decoding:
+        """Return the default decoding, at the gold length if there is no length head and no set length."""
         has_length = self.settings.length_weight or self.settings.decoding.length
         return self.decoding({} if has_length else {"gold_length": True})
 
@@ -99,11 +111,12 @@ class MaskedMethod(Method):
         return {"length": Term(max(1, sum(map(self._hides_length, examples))), weight)} if weight else {}
 
     def _length_loss(self, logits: Tensor, examples: Sequence[Tokens], classes: Any) -> Tensor:
+        """Sum the length head's cross-entropy over the examples for which `_hides_length` is true."""
         targets = np.where(list(map(self._hides_length, examples)), classes, -100)  # which the loss ignores
         return F.cross_entropy(logits, to_device(targets, logits.device), reduction="sum")
 
     def _hides_length(self, example: Tokens) -> bool:
-        """False where the prompt may have been cut to make room, which gives the response's length away."""
+        """Return False where the prompt may have been cut to fit, which reveals the response's length."""
         return len(example) < self.max_length
 
     def _likelihoods(self, network: MaskedNetwork, examples: list[Tokens]) -> Iterator[tuple[float, int]]:
@@ -117,6 +130,7 @@ class MaskedMethod(Method):
     def _best_drafts(
         self, network: MaskedNetwork, examples: list[Tokens], keys: Sequence[int], request: Request
     ) -> list[Draft]:
+        """Decode each example at each of its candidate lengths, and return its best-scoring draft."""
         prompts = self.read(network, examples)
         lengths = self._lengths(network, prompts, examples, request.decoding)
         all_beams = [Beam(index, length) for index, tried in enumerate(lengths) for length in tried]
@@ -163,7 +177,7 @@ class MaskedMethod(Method):
             return [[decoding.length] for _ in examples]
         logits = prompts.length_logits()[:, : self.room]
         lengths = logits.topk(min(decoding.length_beams, self.room)).indices + 1
-        if network.is_sharded:  # they decide the number of passes, and ranks may round a tie differently
+        if network.is_sharded:  # lengths set the number of passes, and ranks may break a tie differently
             dist.broadcast(lengths, 0)
         return lengths.tolist()
 
@@ -172,6 +186,7 @@ class MaskedMethod(Method):
         return Generation(self.layout.tokenizer.decode(draft.steps[-1]), steps)
 
     def _show(self, ids: list[int]) -> str:
+        """Decode a partly masked response to text, with `MASK_SIGN` for each mask."""
         runs = itertools.groupby(ids, key=lambda token: token == self.layout.markers.mask)
         return " ".join(
             MASK_SIGN * len(list(run)) if masked else self.layout.tokenizer.decode(list(run))

@@ -1,4 +1,4 @@
-"""How a masked LM decodes."""
+"""The keys of `method.decoding` for masked LMs."""
 
 from typing import Literal, Self
 
@@ -9,10 +9,12 @@ from dstrain.config.schema import Seed
 
 
 class Decoding(Settings):
+    """The settings of iterative decoding: its steps, the response's length, and sampling."""
+
     steps: PositiveInt = 10
-    """Passes through the model."""
+    """The number of decoding steps, each of which is one pass through the model."""
     schedule: Literal["cosine", "linear"] = "cosine"
-    """How the number of masks falls."""
+    """How the number of masked positions falls over the decoding steps."""
     length_beams: PositiveInt = 3
     """Decode this many of the likeliest lengths, and keep the most confident text."""
     length: PositiveInt | None = None
@@ -20,9 +22,9 @@ class Decoding(Settings):
     gold_length: bool = False
     """Write as many tokens as the row's own response has."""
     temperature: NonNegativeFloat = 0.0
-    """0 takes the likeliest token; more samples."""
+    """The sampling temperature. 0 always takes the likeliest token."""
     seed: Seed = 0
-    """Decides the samples."""
+    """The seed for sampling."""
 
     @model_validator(mode="after")
     def _one_source_of_length(self) -> Self:

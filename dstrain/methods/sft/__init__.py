@@ -1,1 +1,1 @@
-"""Instruction tuning of causal and seq2seq models, with or without loss over the instructions."""
+"""The `sft` method: instruction tuning of causal and seq2seq models, with or without loss on the prompt."""

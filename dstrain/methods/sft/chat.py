@@ -1,4 +1,4 @@
-"""A conversation as the text that a chat template makes of it, with a role for each character."""
+"""Render a conversation with a chat template, and find the role of each character of the result."""
 
 import re
 from collections.abc import Sequence
@@ -23,21 +23,32 @@ _PROBE = (Message("user", "Question"), Message("assistant", "Answer"))
 
 @dataclass(frozen=True)
 class Script:
+    """A rendered conversation, in which each character is template text, prompt, response or end of turn."""
+
     text: str
     roles: np.ndarray
-    """One for each character."""
+    """The `Role` of each character of `text`."""
 
     def runs(self, *roles: Role) -> list[tuple[int, int]]:
-        """The start and end of each stretch of characters that have one of `roles`."""
+        """Return the start and end of each stretch of characters that have one of `roles`.
+
+        Example:
+            >>> roles = np.array([Role.PROMPT, Role.FRAME, Role.RESPONSE, Role.RESPONSE])
+            >>> Script("Q:ab", roles).runs(Role.PROMPT, Role.RESPONSE)
+            [(0, 1), (2, 4)]
+        """
         edges = np.flatnonzero(np.diff(np.isin(self.roles, roles), prepend=False, append=False))
         return [(start, end) for start, end in edges.reshape(-1, 2).tolist()]
 
     def until(self, end: int) -> "Script":
+        """Return the first `end` characters, with their roles."""
         return Script(self.text[:end], self.roles[:end])
 
 
 @dataclass(frozen=True)
 class Chat:
+    """Renders conversations as `Script`s with a Jinja chat template, which needs no markup for the roles."""
+
     tokenizer: Tokenizer
     template: str
 
@@ -48,7 +59,7 @@ class Chat:
         return stock.convert_tokens_to_ids(self._closer.strip()) if self._closer else self._eos_id
 
     def script(self, messages: Sequence[Message]) -> Script:
-        """A conversation that ends with the assistant's turn, up to the token that ends it."""
+        """Render a conversation that ends with the assistant's turn, up to and including its stop token."""
         closer = self._closer or self.tokenizer.stock.convert_ids_to_tokens(self.stop_id)
         marked = self._render_marked(messages)
         if marked.rfind(_RESPONSE) < marked.rfind(_PROMPT):
@@ -72,7 +83,7 @@ class Chat:
         return Script(text, roles)
 
     def prompt(self, messages: Sequence[Message]) -> Script:
-        """A conversation that ends with the user's turn, up to where the answer will begin."""
+        """Render a conversation that ends with the user's turn, up to where the answer will begin."""
         if not self._has_generation_prompt:
             script = self.script([*messages, _PROBE[1]])
             return script.until(script.runs(Role.RESPONSE)[-1][0])
@@ -81,7 +92,10 @@ class Chat:
 
     @cached_property
     def _closer(self) -> str:
-        """What the template puts after a response, up to its first added token. Empty if it has none."""
+        """The template's text after a response, to the end of its stop token. Empty if it writes none.
+
+        The stop token is an added token that follows the response, with at most whitespace before it.
+        """
         marked = self._render_marked(_PROBE)
         if [mark for mark, _ in _MARKED.findall(marked)][-2:] != [_PROMPT, _RESPONSE]:
             raise UserError(
@@ -104,6 +118,7 @@ class Chat:
         return self._render(_PROBE[:1], generation=True) != self._render(_PROBE[:1], generation=False)
 
     def _render_marked(self, messages: Sequence[Message], generation: bool = False) -> str:
+        """Render the messages with a mark before and after each one's content, for `_unmark` to find."""
         messages = [Message(role, content.translate(_NO_MARKS)) for role, content in messages]
         if any(content != content.strip() for _, content in messages):
             # The marks would stop a template from trimming, so see what it does without them.
@@ -131,6 +146,7 @@ class Chat:
 
 
 def _unmark(marked: str) -> Script:
+    """Remove the marks from a rendered conversation, and give each character the role that they show."""
     first, *rest = _MARKED.split(marked)
     parts = [(first, Role.FRAME)]
     for mark, content, frame in zip(rest[::3], rest[1::3], rest[2::3], strict=True):

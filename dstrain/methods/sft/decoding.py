@@ -26,7 +26,16 @@ def complete(
     stop_ids: Sequence[int],
     decoder_start: int | None,
 ) -> list[list[int]]:
-    """Each prompt's continuation, without the token that ends it. A seq2seq model has a `decoder_start`."""
+    """Generate a continuation of each prompt, and return its ids without the token that ends it.
+
+    Args:
+        network: A causal or seq2seq network.
+        prompts: Each prompt's ids.
+        keys: Each prompt's sampling key, from `Request.keys`.
+        decoding: The search or sampling settings.
+        stop_ids: The tokens that end a response. The first also serves as padding.
+        decoder_start: The first input of a seq2seq model's decoder, or None for a causal model.
+    """
     if network.pattern != CAUSAL:
         raise UserError(
             f"transformers cannot generate with {network.pattern}. Give the method its own `generate`."
@@ -83,7 +92,11 @@ def _sampling(decoding: Decoding, keys: Sequence[int], start: int) -> list[trans
 
 
 class KeyedDraw(transformers.LogitsProcessor):
-    """Leaves one token, drawn by the prompt's key and the position, so that batching changes nothing."""
+    """Samples the next token and sets all other logits to -inf, so that greedy search takes it.
+
+    The draw is keyed on `seed`, the prompt's key and the token's position in the response, so batching
+    changes nothing. `start` is the length of `input_ids` before the first generated token.
+    """
 
     def __init__(self, seed: int, keys: Tensor, start: int) -> None:
         self._seed, self._keys, self._start = seed, keys, start
@@ -97,7 +110,10 @@ class KeyedDraw(transformers.LogitsProcessor):
 
 
 class TrainedOrCopied(transformers.LogitsProcessor):
-    """After training on a trimmed vocabulary, allows only the trained tokens and the prompt's own."""
+    """Bans every token but the trained ones (`kept`) and the prompt's own, after trimmed training.
+
+    A model that was trained on a trimmed vocabulary gets its other rows back, untrained, in its export.
+    """
 
     def __init__(self, kept: Tensor, prompts: Tensor) -> None:
         self._allowed = torch.cat([kept.expand(len(prompts), -1), prompts], dim=1)

@@ -1,4 +1,4 @@
-"""Examples as tokens, for training and for generation."""
+"""The token layouts of `sft`: examples as tokens with roles, for training and for generation."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ Span = tuple[int, int, int]
 
 @dataclass(frozen=True)
 class CausalLayout:
-    """The whole conversation as its template writes it, and nothing more: so there is no second BOS."""
+    """Tokenises a whole conversation as its chat template writes it. It adds no token, so no second BOS."""
 
     chat: Chat
 
@@ -45,7 +45,7 @@ class CausalLayout:
         ]
 
     def prompts(self, examples: Sequence[Example]) -> list[Tokens]:
-        """What the model reads before it answers."""
+        """Tokenise each example up to where its response begins, for generation."""
         scripts = [self._script(example, answered=False) for example in examples]
         return list(map(_with_roles, self._encode(scripts), scripts))
 
@@ -63,7 +63,7 @@ class CausalLayout:
             raise UserError(f"{example.origin}: {error}" if example.origin else str(error)) from None
 
     def _encode(self, scripts: Sequence[Script]) -> list[list[Span]]:
-        """The template's control tokens count as such. The same characters in a message stay text."""
+        """Tokenise scripts. The template's control tokens get their ids; in a message they stay text."""
         encoded = self.tokenizer.encode_template([script.text for script in scripts])
         for script, spans in zip(scripts, encoded, strict=True):
             for start, end in script.runs(Role.PROMPT, Role.RESPONSE):
@@ -74,10 +74,11 @@ class CausalLayout:
         return encoded
 
     def _is_forged(self, span: Span, script: Script) -> bool:
+        """Return whether this control token was read from a message's text, not from the template's."""
         return span[0] in self.tokenizer.control_ids and not self._is_control(span, script)
 
     def _is_control(self, span: Span, script: Script) -> bool:
-        """Whether the template wrote this control token. It may have swallowed a message's spaces."""
+        """Return whether this is a control token that the template wrote, with any spaces it absorbed."""
         token, start, end = span
         if token not in self.tokenizer.control_ids:
             return False
@@ -85,7 +86,7 @@ class CausalLayout:
         return roles <= {Role.FRAME, Role.END}
 
     def _spans_from(self, start: int, spans: list[Span], script: Script) -> list[Span]:
-        """The tokens from `start` on. Of one that lies across it, only the later characters are kept."""
+        """Return the tokens from character `start` on. One that straddles it keeps only its later part."""
         across = [span for span in spans if span[1] < start < span[2]]
         rest = [span for span in spans if span[1] >= start]
         if across and across[-1][0] not in self.tokenizer.control_ids:
@@ -93,12 +94,13 @@ class CausalLayout:
         return rest
 
     def _as_text(self, script: Script, start: int, end: int) -> list[Span]:
+        """Tokenise the characters from `start` to `end` as plain text, with offsets into the script."""
         [spans] = self.tokenizer.encode_with_offsets([script.text[start:end]])
         return [(token, start + first, start + last) for token, first, last in spans]
 
 
 def _with_roles(spans: list[Span], script: Script) -> Tokens:
-    """A token has the highest role among its characters."""
+    """Turn spans into `Tokens`, giving each token the highest role among its characters."""
     ids, starts, ends = np.array(spans, dtype=np.int32).reshape(-1, 3).T
     roles = np.zeros(len(ids), dtype=np.uint8)
     for role in (Role.PROMPT, Role.RESPONSE, Role.END):
@@ -109,7 +111,7 @@ def _with_roles(spans: list[Span], script: Script) -> Tokens:
 
 @dataclass(frozen=True)
 class Seq2SeqLayout:
-    """The source as the tokenizer would frame it, then the response and EOS."""
+    """Lays out the source with the tokenizer's usual special tokens, then the response and EOS."""
 
     tokenizer: Tokenizer
 
@@ -137,5 +139,5 @@ class Seq2SeqLayout:
         ]
 
     def prompts(self, examples: Sequence[Example]) -> list[Tokens]:
-        """What the model reads before it answers."""
+        """Tokenise each example's source alone, for generation."""
         return [tokens[~tokens.answer] for tokens in self(examples)]

@@ -1,4 +1,4 @@
-"""Instruction tuning, and Instruction Modelling (Shi et al., 2024), as a method."""
+"""The `sft` method: instruction tuning, and Instruction Modelling (Shi et al., 2024)."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
@@ -29,6 +29,13 @@ from dstrain.models.hf.architecture import Architecture
 
 
 class Sft(Method):
+    """Trains a causal or seq2seq model on next-token cross-entropy, averaged over the step's scored tokens.
+
+    Responses are scored, and with `prompt_weight` prompts are too. `kl_weight` adds the KL divergence to the
+    starting model. The only noise besides dropout is NEFTune's, which `neftune.add_noise` draws during the
+    forward pass of `loss`, in training only.
+    """
+
     Settings = SftSettings
     families = ("causal", "seq2seq")
     settings: SftSettings
@@ -53,6 +60,7 @@ class Sft(Method):
         return self.load_instructed(data, self.settings.instructions)
 
     def load_instructed(self, data: DataConfig, instructions: Instructions) -> tuple[Corpus, Corpus | None]:
+        """Load the training and validation corpora, with `instructions` before each task's instances."""
         if instructions == Instructions():  # as the rows are read
             return super().load_data(data)
         layout = InstructedLayout(self.layout, Prompter(instructions), self.max_length)
@@ -96,19 +104,19 @@ class Sft(Method):
         noise = partial(add_noise, alpha, batch) if alpha and network.training else None
         if not kl_weight:
             return {"tokens": network.loss(predictions, weights, noise)}
-        # One pass over the logits gives the gradient of both terms, and the first carries it.
+        # One pass over the logits gives both terms' gradient. `tokens` carries it, and `kl` is detached.
         total, divergence = network.loss_with_divergence(predictions, weights, kl_weight, noise)
         return {"tokens": total - kl_weight * divergence, "kl": divergence}
 
     def scored(self, examples: Sequence[Tokens], device: torch.device) -> tuple[Predictions, Tensor]:
-        """The predictions that training scores, and the weight of each."""
+        """Return the predictions that training scores, and their loss weights [targets] on `device`."""
         each = [self.token_weights(example) for example in examples]
         predictions = self.predictions(examples, [weights > 0 for weights in each])
         flat = np.concatenate(each, dtype=np.float32)
         return predictions, to_device(flat[np.concatenate(each) > 0], device)
 
     def predictions(self, examples: Sequence[Tokens], scored: Sequence[np.ndarray]) -> Predictions:
-        """Teacher forcing for the tokens at which `scored` is true."""
+        """Build teacher-forced inputs and targets. `scored` marks each example's tokens to predict."""
         targets = np.concatenate([e.ids[wanted] for e, wanted in zip(examples, scored, strict=True)])
         if self._causal:
             follows = np.concatenate([np.append(wanted[1:], False) for wanted in scored])
@@ -148,7 +156,7 @@ class Sft(Method):
     def _batches(
         self, prompts: list[np.ndarray], decoding: Decoding, budget: int
     ) -> Iterator[tuple[list[int], int]]:
-        """Prompts of similar length that have room for the same number of new tokens, and that number."""
+        """Yield batches of prompts of similar length: their indices, and their shared `_room`."""
         waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
         while waiting:
             longest = len(prompts[waiting[0]])
@@ -159,17 +167,19 @@ class Sft(Method):
             waiting = waiting[len(batch) :]
 
     def _room(self, prompt_length: int, decoding: Decoding) -> int:
+        """Return how many new tokens may follow a prompt, within the model's positions."""
         if not (positions := self.architecture.max_length):
             return decoding.max_new_tokens
         return min(decoding.max_new_tokens, positions - (prompt_length if self._causal else 1))
 
     def _prompt_limit(self, decoding: Decoding) -> int:
-        """A causal model's prompt gives up at most half of the positions to the response."""
+        """Return the most tokens of a prompt. A causal model keeps at least half its positions for it."""
         if self._causal and self.architecture.max_length:
             return max(self._context - decoding.max_new_tokens, self._context // 2)
         return self._context
 
     def _fit_for_scoring(self, example: Example, tokens: Tokens) -> Tokens:
+        """Cut an example to the model's context, and refuse one whose response alone does not fit."""
         if not self._causal:  # all of an example's choices see the same source
             excess = int((~tokens.answer).sum()) - self._context
             tokens = tokens.without_first(excess, Role.PROMPT)
@@ -227,7 +237,7 @@ class Sft(Method):
 
 
 class OutputLoss(Sft):
-    """The paper's overfitting probe: each example's mean loss on its responses counts once."""
+    """The Instruction Modelling paper's overfitting probe: the mean of each example's mean response loss."""
 
     def token_weights(self, example: Tokens) -> np.ndarray:
         return example.answer / example.answer.sum()
@@ -240,7 +250,7 @@ def _fit_prompt(prompt: Tokens, limit: int) -> np.ndarray:
 
 
 def _last_response(tokens: Tokens) -> np.ndarray:
-    """True for the answer that ends the example, and not for those of earlier turns."""
+    """Mark the tokens of the answer that ends the example, and not those of earlier turns' answers."""
     return np.logical_and.accumulate(tokens.answer[::-1])[::-1]
 
 

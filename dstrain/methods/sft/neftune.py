@@ -13,7 +13,12 @@ _HALF = 1 << 16
 
 
 def add_noise(alpha: float, batch: MicroBatch, embeddings: Tensor, packing: Packing, side: int) -> Tensor:
-    """Add U(-1, 1) * alpha / sqrt(length * width), keyed on seed, step, example, position and column."""
+    """Add U(-1, 1) * alpha / sqrt(length * width) to packed `embeddings`, which are [tokens, width].
+
+    With `alpha` and `batch` bound, this is a `Perturbation`. The noise is drawn on the embeddings' device. It
+    is keyed on the seed, the step, the example's index in its step, the token's position, the column and
+    `side` (0 for the decoder's inputs, 1 for the encoder's), so ranks and micro-batches do not change it.
+    """
     width, device = embeddings.shape[1], embeddings.device
     example = to_device(np.array(batch.slots)[packing.span], device)[:, None]
     position = to_device(packing.position, device)[:, None]

@@ -14,18 +14,20 @@ from dstrain.methods.sft.templates import NAMED
 
 
 class Decoding(Settings):
+    """The settings of autoregressive decoding: greedy search, beam search or sampling."""
+
     max_new_tokens: PositiveInt = 256
-    """The longest response."""
+    """The most tokens to generate for a response."""
     beams: PositiveInt = 1
-    """More than 1 searches for the response with the best mean log-probability."""
+    """The beam width. More than 1 searches for the response with the best mean log-probability."""
     temperature: NonNegativeFloat = 0.0
-    """0 takes the likeliest token; more samples."""
+    """The sampling temperature. 0 always takes the likeliest token."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Sample among the likeliest tokens that together have this probability."""
     top_k: NonNegativeInt = 0
     """Sample among this many of the likeliest tokens; 0 is all of them."""
     seed: Seed = 0
-    """Decides the samples."""
+    """The seed for sampling."""
 
     @model_validator(mode="after")
     def _search_or_sample(self) -> Self:
@@ -35,7 +37,7 @@ class Decoding(Settings):
 
 
 def _read_file(template: str) -> str:
-    """A file gives way to its text, so that the run and its export no longer need it."""
+    """Replace a template file's path by its text, so that the run and its export no longer need the file."""
     names = ("auto", *NAMED)
     if template in names or "{{" in template or "{%" in template:
         return template
@@ -54,8 +56,10 @@ ChatTemplate = Annotated[str, AfterValidator(_read_file)]
 
 
 class SftSettings(MethodSettings):
+    """The settings of `sft`: the prompt's format, the loss, its regularisers and decoding."""
+
     prompt_weight: NonNegativeFloat = 0.0
-    """What a token of the instruction weighs beside one of the response. 1 is Instruction Modelling."""
+    """The loss weight of a prompt token, where a response token has 1. 1 is Instruction Modelling."""
     chat_template: ChatTemplate = "auto"
     """`plain`, `tulu`, `chatml`, a Jinja file or Jinja text. `auto` is the tokenizer's own, or `plain`."""
     neftune_alpha: NonNegativeFloat = 0.0

@@ -1,4 +1,4 @@
-"""Choose the chat template of a run."""
+"""The built-in chat templates, and the choice of a run's template."""
 
 from typing import Any
 
@@ -26,7 +26,11 @@ NAMED = {
 
 
 def choose_template(wanted: str, tokenizer: Tokenizer) -> str:
-    """The Jinja text for the setting `chat_template`."""
+    """Return the Jinja text for `wanted`, a value of the setting `chat_template`.
+
+    `auto` gives the tokenizer's own template, or `plain` if it has none. A built-in template gains a leading
+    BOS if the tokenizer usually adds one. Any other value is Jinja text already.
+    """
     stock = tokenizer.stock
     if wanted == "auto" and stock.chat_template:
         return _own_template(stock)

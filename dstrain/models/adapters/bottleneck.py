@@ -1,4 +1,4 @@
-"""Bottleneck adapters, as Jang et al. (2023) use them: one after each self-attention and feed-forward."""
+"""Bottleneck adapters as in Jang et al. (2023): one after each self-attention and feed-forward block."""
 
 import re
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ _STARTING_DEVIATION = 0.01
 
 
 class Bottleneck(nn.Module):
+    """One adapter layer: a residual MLP that narrows the hidden states by the factor `reduction`."""
+
     def __init__(self, width: int, reduction: int) -> None:
         super().__init__()
         narrow = max(width // reduction, 1)
@@ -29,21 +31,23 @@ class Bottleneck(nn.Module):
 
 @dataclass(frozen=True)
 class Bottlenecks:
-    """An adapter's values."""
+    """The weights and the settings of a whole bottleneck adapter."""
 
     tensors: TensorSource
-    """Under the names `<layer>.bottleneck.<down or up>.<weight or bias>`, and the norms' own."""
+    """Named `<layer>.bottleneck.<down or up>.<weight or bias>`. Trained norms keep their usual names."""
     config: AdapterConfig
 
     @classmethod
     def among(cls, weights: TensorSource, model: Any, config: AdapterConfig) -> "Bottlenecks":
-        """The adapter in a network's weights."""
+        """Pick the adapter's tensors out of all of a network's weights."""
         return cls(Renamed(weights, {name: f"model.{name}" for name in _shapes(model, config)}), config)
 
     def in_network(self) -> TensorSource:
+        """Return the tensors under the names that a network gives them."""
         return Renamed(self.tensors, {f"model.{name}": name for name in self.tensors.shapes})
 
     def check_fit(self, model: Any, name: str) -> None:
+        """Refuse an adapter that was made for a model of another shape. `name` is for the message."""
         if unfit := sorted(_shapes(model, self.config).items() ^ self.tensors.shapes.items()):
             raise UserError(
                 f"The adapter {name} was made for a model of another shape: {unfit[0][0]} does not fit. "
@@ -54,7 +58,11 @@ class Bottlenecks:
 def add_bottlenecks(
     model: Any, weights: TensorSource, config: AdapterConfig, seed: int, start: Bottlenecks | None
 ) -> TensorSource:
-    """Freeze a weightless model and give it an adapter: a new one, or `start`. Returns all its weights."""
+    """Freeze a model on the meta device, add bottlenecks to it, and return the source of all its weights.
+
+    `weights` are the model's own. The adapter continues from `start`, or else is initialised from `seed`.
+    With `config.train_norms`, the norms stay trainable.
+    """
     if start and start.config != config:
         raise UserError(
             "model.name is a bottleneck adapter, which can only go on as itself. Set model.adapter="
@@ -75,7 +83,7 @@ def add_bottlenecks(
 
 
 def new_bottlenecks(model: Any, config: AdapterConfig) -> dict[str, Bottleneck]:
-    """A weightless one for each of the layers that end a sublayer, by that layer's name."""
+    """Create the bottlenecks on the meta device, keyed by the name of the linear layer that each follows."""
     names, row = [name for name, _ in model.named_modules()], model_type_of(model.config)
     attention, feed_forward = (
         list(filter(re.compile(end).search, names)) for end in (row.attention_output, row.feed_forward_output)

@@ -1,6 +1,6 @@
-"""An adapter's folder, as peft reads and writes it. It names its base model, and holds none of it.
+"""Read and write an adapter's folder in peft's format. It names the base model, but holds none of it.
 
-peft has no bottleneck adapters. Theirs has the same files, with dstrain's settings in the config.
+peft has no bottleneck adapters. Their folders have the same files, with dstrain's settings in the config.
 """
 
 import math
@@ -32,7 +32,10 @@ _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def saved_adapter(folder: Path, name: str) -> Adapter | None:
-    """None if the model is not an adapter."""
+    """Open the adapter in `folder`, or return None if it holds none. `name` is for messages.
+
+    It refuses peft's variants that are not plain LoRA, such as DoRA.
+    """
     if not is_adapter(folder):
         return None
     config = read_adapter_config(folder)
@@ -78,7 +81,18 @@ def write_adapter(
     info: ExportInfo,
     dtype: torch.dtype,
 ) -> None:
-    """`model` is the weightless one, and `weights` are those of its network with the adapter."""
+    """Export a network's adapter, with the tokenizer and dstrain's own files, to the new `folder`.
+
+    Args:
+        folder: The folder to create.
+        architecture: Gives the tokenizer and the family.
+        model: The transformers model, which may be on the meta device.
+        weights: The weights of its network, including the adapter's.
+        config: The adapter's settings.
+        base: The base model that the folder will name.
+        info: What to write to `dstrain.json`.
+        dtype: The dtype to store the tensors in.
+    """
     with exporting(folder, architecture.family, weights, info, dtype):
         if config.kind == "lora":
             tensors = _describe_lora(folder, architecture, model, Lora.among(weights, config), config, base)

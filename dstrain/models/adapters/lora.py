@@ -1,4 +1,4 @@
-"""LoRA (Hu et al., 2021): put peft's layers into a weightless model, or fold an adapter into the weights."""
+"""LoRA (Hu et al., 2021): add peft's layers to a model on the meta device, or fold them into its weights."""
 
 import math
 import re
@@ -25,22 +25,23 @@ _FACTOR_IN_NETWORK = re.compile(rf"model\.(.+\.lora_[AB])\.{_NAME}\.weight")
 
 @dataclass(frozen=True)
 class Lora:
-    """An adapter's values. Each of its layers gains `scale * B @ A`."""
+    """The weights of a whole LoRA adapter, which adds `scale * B @ A` to each adapted layer's weight."""
 
     factors: TensorSource
-    """Under the names `<layer>.lora_A.weight` and `<layer>.lora_B.weight`."""
+    """`<layer>.lora_A.weight`, [rank, inputs], and `<layer>.lora_B.weight`, [outputs, rank]."""
     rank: int
     scale: float
 
     @classmethod
     def among(cls, weights: TensorSource, config: AdapterConfig) -> "Lora":
-        """The adapter in a network's weights."""
+        """Pick the adapter's factors out of all of a network's weights."""
         matches = filter(None, map(_FACTOR_IN_NETWORK.fullmatch, weights.shapes))
         factors = Renamed(weights, {f"{match[1]}.weight": match[0] for match in matches})
         return cls(factors, config.rank, config.scale)
 
     @property
     def layers(self) -> list[str]:
+        """The names of the adapted linear layers, sorted."""
         return sorted({name.rsplit(".", 2)[0] for name in self.factors.shapes})
 
     def in_network(self) -> TensorSource:
@@ -65,8 +66,12 @@ class Lora:
 def add_lora(
     model: Any, weights: TensorSource, config: AdapterConfig, seed: int, start: Lora | None
 ) -> TensorSource:
-    """Freeze a weightless model and give it an adapter: a new one, or `start`. Returns all its weights."""
-    import peft  # a second's import, which other runs are spared
+    """Freeze a model on the meta device, add LoRA layers to it, and return the source of all its weights.
+
+    `weights` are the model's own. The adapter continues from `start`, which must have the layers, rank and
+    scale that `config` asks for, or else is initialised from `seed`.
+    """
+    import peft  # takes a second to import, so only runs with LoRA do
 
     layers = _targeted_layers(model, config.targets)
     if start and (start.layers, start.rank) != (sorted(layers), config.rank):
@@ -85,6 +90,7 @@ def add_lora(
 
 
 def peft_config(model: Any, layers: list[str], config: AdapterConfig, **more: Any) -> Any:
+    """Return the `peft.LoraConfig` that adapts the named `layers`. `more` sets its other fields."""
     import peft
 
     return peft.LoraConfig(
@@ -98,13 +104,13 @@ def peft_config(model: Any, layers: list[str], config: AdapterConfig, **more: An
 
 
 def without_lora(weights: TensorSource) -> TensorSource:
-    """An adapted network's other weights, under the names that they have without an adapter."""
+    """Return an adapted network's weights without the LoRA factors, under their names without peft."""
     names = [name for name in weights.shapes if not _FACTOR_IN_NETWORK.fullmatch(name)]
     return Renamed(weights, {name.replace(".base_layer.", "."): name for name in names})
 
 
 class FoldedWeights:
-    """A network's weights with an adapter added into them, in fp32 and only for the rows that are read."""
+    """A `TensorSource` of `weights` with `lora` added in, in fp32 and only for the rows that are read."""
 
     def __init__(self, weights: TensorSource, lora: Lora, model: Any) -> None:
         self._weights, self._lora, self._model = weights, lora, model
@@ -125,19 +131,20 @@ class FoldedWeights:
 
 
 def _is_transposed(model: Any, layer: str) -> bool:
-    """GPT-2 stores its linear layers as [inputs, outputs]."""
+    """Return whether the layer stores its weight as [inputs, outputs], as GPT-2's do."""
     module = model.get_submodule(layer)
     return isinstance(getattr(module, "base_layer", module), Conv1D)
 
 
 def _linear_layers(model: Any) -> dict[str, Any]:
-    """All but the vocabulary head, which the fused loss reads as one matrix."""
+    """Return the linear layers by name, except the LM head, which the fused loss reads as one matrix."""
     head = model.get_output_embeddings()
     inner = ((name, module) for name, module in model.named_modules() if module is not head)
     return {name: module for name, module in inner if isinstance(module, nn.Linear | Conv1D)}
 
 
 def _targeted_layers(model: Any, targets: Collection[str]) -> list[str]:
+    """Return the names of the layers to adapt. Without `targets`: the model type's usual ones, or all."""
     layers = list(_linear_layers(model))
     if not targets:
         from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as usual

@@ -1,4 +1,4 @@
-"""Put one adapter after another on a loaded model, for inference."""
+"""Swap adapters on a loaded model without reloading it, for inference."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -14,14 +14,17 @@ from dstrain.storage.tensors import TensorSource, read_whole, under
 
 
 class AdapterSlot:
-    """Nothing is folded into the model's weights, so no rounding is left behind when an adapter goes."""
+    """Applies one adapter at a time to a transformers model, through forward hooks.
+
+    Nothing is folded into the model's weights, so removing an adapter leaves no rounding error behind.
+    """
 
     def __init__(self, model: Any) -> None:
         self._model = model
         self._undo = ExitStack()
 
     def put(self, adapter: Adapter) -> None:
-        """In the place of the one before."""
+        """Remove the current adapter, if there is one, and apply `adapter`."""
         self._undo.close()
         if isinstance(adapter, Lora):
             self._put_lora(adapter)

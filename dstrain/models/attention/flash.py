@@ -1,7 +1,7 @@
-"""PyTorch's variable-length flash attention.
+"""Variable-length flash attention, through PyTorch's internal operator.
 
-Its public wrapper, `varlen_attn`, takes no dropout, and other arguments in each release. The operator
-beneath it takes dropout and grouped heads in all that dstrain supports.
+The public wrapper, `varlen_attn`, takes no dropout, and its arguments change with each release. The operator
+beneath it takes dropout and grouped-query heads in every release that dstrain supports.
 """
 
 from functools import cache
@@ -25,7 +25,11 @@ def flash_attention(
     window: int | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """On [tokens, heads, head width]. In each span, the last query is lined up with the last key."""
+    """Attend from each span of `queries` to the same span of `keys`, on [tokens, heads, head width].
+
+    `causal` and `window` are as in `AttentionPattern`. Where the two spans differ in length, they measure
+    distance with the last query aligned to the last key.
+    """
     reach = window - 1 if window else -1
     return torch.ops.aten._flash_attention_forward(
         *(states.contiguous() for states in (query, key, value)),
@@ -43,6 +47,7 @@ def flash_attention(
 
 
 def fits(query: Tensor, dropout: float) -> bool:
+    """Return whether flash attention supports this query's device, dtype and head width, and `dropout`."""
     if not (query.is_cuda and query.dtype == torch.bfloat16 and torch.backends.cuda.flash_sdp_enabled()):
         return False
     width = query.shape[-1]
@@ -52,19 +57,25 @@ def fits(query: Tensor, dropout: float) -> bool:
 
 @cache
 def _widest_head(device: torch.device) -> int:
-    """Beyond 192, the backward pass needs the shared memory of an A100, an H100 or a B200."""
+    """Return the limit on a head's width.
+
+    Beyond 192, the backward pass needs the shared memory of an A100, an H100 or a B200.
+    """
     capability = torch.cuda.get_device_capability(device)
     return 256 if capability in ((8, 0), (9, 0)) or capability[0] == 10 else 192
 
 
 def dropout_self_check(device: torch.device) -> None:
-    """With one-hot values the output is the attention matrix, which shows what was dropped."""
+    """Raise unless the operator drops at the right rate, and uses the same mask in its backward pass.
+
+    With one-hot values the output is the attention matrix, which shows what was dropped.
+    """
     length, rate, packing = 64, 0.25, Packing([64, 64], device)
     noise = torch.randn(3, 2 * length, 2, length, generator=torch.Generator().manual_seed(0))
     query, key, upstream = noise.to(device, torch.bfloat16)
     value = torch.eye(length).repeat(2, 1)[:, None].repeat(1, 2, 1).to(device, torch.bfloat16)
     value.requires_grad_()
-    # A checkpointed layer must draw the same when it runs again, and then no check comes first.
+    # Keep the generator's state: a checkpointed layer reruns without this check, and must draw the same.
     with torch.random.fork_rng([device] * torch.cuda.is_initialized()):
         whole, dropped = (
             flash_attention(query, key, value, packing, packing, scale=0.05, dropout=p) for p in (0.0, rate)

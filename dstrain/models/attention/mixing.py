@@ -1,4 +1,8 @@
-"""Mix attention: a source sees itself, and a target sees itself and its source's states of the same layer."""
+"""The mix attention of `cmlm`, and a KV cache for decoding with it.
+
+A source (a prompt) attends only to itself. A target (a response) attends to itself, and to its source's
+states in the same layer.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -17,9 +21,11 @@ from dstrain.models.attention.packing import Packing, Rows
 
 
 class Mixing:
-    """Packed sources and targets. Several targets, such as the beams of one prompt, may share a source.
+    """Runs mix attention over packed sources and targets.
 
-    Tensors are [tokens, heads, head width]. Keys and values hold all sources, then all targets.
+    `source_of_target` is the index of each target's source. Several targets, such as the beams of one prompt,
+    may share one. Tensors are [tokens, heads, head width]. Keys and values hold all sources, then all
+    targets.
     """
 
     def __init__(self, sources: Packing, targets: Packing, source_of_target: Sequence[int]) -> None:
@@ -29,7 +35,7 @@ class Mixing:
         chosen = np.asarray(source_of_target)
         source_lengths = sources.lengths[chosen]
         self._contexts = Packing((source_lengths + targets.lengths).tolist(), self._device)
-        """For each target, what it sees: its source, then itself."""
+        """A span for each target, of the keys that it attends to: its source's, then its own."""
         span, position = self._contexts.span, self._contexts.position
         in_target = position - source_lengths[span]
         as_source = sources.bounds[chosen[span]] + position
@@ -39,13 +45,13 @@ class Mixing:
 
     @cached_property
     def both(self) -> Packing:
-        """All sources, then all targets. Positions restart in each."""
+        """The packing of all sources, then all targets. Positions restart in each."""
         return Packing([*self.sources.lengths, *self.targets.lengths], self._device)
 
     def attend(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, packing: Packing, **options: Any
     ) -> Tensor:
-        """An `Attention` for a pass over `both`."""
+        """Attend from sources and targets alike: the `Attention` for a pass over `both`."""
         cut = self.source_tokens
         of_sources = attend(query[:cut], key[:cut], value[:cut], self.sources, **options)
         return torch.cat([of_sources, self.attend_from_targets(query[cut:], key, value, options)])
@@ -53,7 +59,11 @@ class Mixing:
     def attend_from_targets(
         self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
     ) -> Tensor:
-        """A window measures distance as if each target followed its source."""
+        """Attend from the targets' queries alone, by the fastest kernel that works.
+
+        `options` has `scale`, `window` and `dropout`. A window measures distance as if each target followed
+        its source.
+        """
         used = {name: options[name] for name in ("scale", "window", "dropout")}
         key, value = (states.index_select(0, self._context_places) for states in (key, value))
         fits = flash.fits(query, used["dropout"])
@@ -62,13 +72,17 @@ class Mixing:
         return self.padded(query, key, value, **used)
 
     def variable_length(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        # The kernel lines the last query up with the last key, as a target's own keys are.
+        """Attend with flash attention. `key` and `value` hold each target's source and then that target."""
+        # The kernel aligns the last query with the last key, which is right: a target's own keys come last.
         return flash.flash_attention(query, key, value, self.targets, self._contexts, **options)
 
     def padded(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, dropout: float = 0
     ) -> Tensor:
-        """The contexts share rows, and each row's queries are those of its targets alone."""
+        """Do what `variable_length` does, with padded rows and a dense mask.
+
+        Several targets' keys may share a row, whose queries are then those of just these targets.
+        """
         query_rows, key_rows = self._query_rows, self._contexts.rows
         states = (query_rows.scatter(query), key_rows.scatter(key), key_rows.scatter(value))
         query, key, value = (part.transpose(1, 2) for part in states)
@@ -80,7 +94,7 @@ class Mixing:
         return self.targets.rows_beside(self._contexts)
 
     def _mask(self, window: int | None) -> Tensor:
-        """[rows, 1, queries, keys]: true where attention may look. Padding sees all, to stay finite."""
+        """Return [rows, 1, queries, keys], true where attention is allowed. Padding sees all: no NaNs."""
         if window not in self._masks:
             query_rows, key_rows = self._query_rows, self._contexts.rows
             allowed = query_rows.spans[..., None] == key_rows.spans[:, None]
@@ -97,7 +111,7 @@ def _tokens_to_end(packing: Packing) -> Tensor:
 
 
 class SourceCache:
-    """Every layer's keys and values for some sources, which no target can change."""
+    """The KV cache of some sources, for every layer. It stays valid since no source attends to a target."""
 
     def __init__(self) -> None:
         self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
@@ -105,7 +119,7 @@ class SourceCache:
     def fill(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, packing: Packing, **options: Any
     ) -> Tensor:
-        """An `Attention` for one pass over the sources alone."""
+        """Store the layer's keys and values, and attend: the `Attention` for a pass over the sources."""
         self._layers[layer] = key, value
         return attend(query, key, value, packing, **options)
 
@@ -119,12 +133,13 @@ class SourceCache:
         packing: Packing,
         **options: Any,
     ) -> Tensor:
-        """With `mixing` bound, an `Attention` for any number of passes over the targets alone."""
+        """Attend with the stored keys and values. With `mixing` bound, the `Attention` for the targets."""
         key, value = map(torch.cat, zip(self._layers[layer], (key, value), strict=True))
         return mixing.attend_from_targets(query, key, value, options)
 
 
 def self_check(device: torch.device) -> None:
+    """Raise unless `variable_length` matches `padded` on this device, in outputs and in gradients."""
     mixing = Mixing(Packing([5, 150, 2], device), Packing([3, 40, 140], device), [0, 1, 2])
     noise = torch.randn(3, 340, 2, 64, generator=torch.Generator().manual_seed(0)).to(device, torch.bfloat16)
     query, key, value = states = [part.requires_grad_() for part in (noise[0, :183], noise[1], noise[2])]

@@ -1,4 +1,7 @@
-"""Attention within each packed example, plugged into stock models through transformers' own registry."""
+"""Attention that keeps the examples of a packed sequence apart.
+
+Importing this module registers it with transformers as `IMPLEMENTATION`, so unmodified models can use it.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -36,10 +39,11 @@ def attend(
     softcap: float | None = None,
     **fields: Any,
 ) -> Tensor:
-    """Attention on [tokens, heads, head width], by the fastest kernel that can run `pattern`.
+    """Attend within each example, on [tokens, heads, head width], by the fastest kernel for `pattern`.
 
-    Keys and values may have fewer heads, each shared by a group of the queries' heads. Keywords such as
-    `causal=True` replace fields of the pattern.
+    Keys and values may have fewer heads than the queries (grouped-query attention). `scale` defaults to 1 /
+    sqrt(head width), and a `softcap` c turns each score x into c * tanh(x / c). Further keywords, such as
+    `causal=True`, replace fields of the pattern.
     """
     pattern = replace(pattern, **fields)
     if pattern.has_fused_kernel and not softcap:
@@ -58,7 +62,7 @@ def attend(
 def attend_one_by_one(
     query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float | None, dropout: float = 0.0
 ) -> Tensor:
-    """Causal attention with no mask, so the kernel skips the half that no token sees."""
+    """Run causal attention with a call for each example. With no mask, the kernel skips the hidden half."""
     exact = torch.promote_types(query.dtype, torch.float32)  # the CPU's bf16 kernel is the slower one
     examples = (one_by_one(states.to(exact), packing) for states in (query, key, value))
     outputs = [
@@ -69,12 +73,12 @@ def attend_one_by_one(
 
 
 def one_by_one(states: Tensor, packing: Packing) -> list[Tensor]:
-    """[tokens, heads, head width] -> for each example, [1, heads, its tokens, head width]"""
+    """Split [tokens, heads, head width] into a [1, heads, its tokens, head width] for each example."""
     return [example.transpose(1, 2) for example in states[None].split(packing.lengths.tolist(), dim=1)]
 
 
 def end_to_end(examples: list[Tensor]) -> Tensor:
-    """The inverse of `one_by_one`."""
+    """Join the examples into [tokens, heads, head width] again: the inverse of `one_by_one`."""
     return torch.cat([example.transpose(1, 2) for example in examples], dim=1).squeeze(0)
 
 
@@ -88,6 +92,7 @@ def attend_in_rows(
     dropout: float = 0.0,
     softcap: float | None = None,
 ) -> Tensor:
+    """Do what `attend` does, with the examples in padded rows under a dense mask. It runs any pattern."""
     rows = packing.rows
     query, key, value = (rows.scatter(states).transpose(1, 2) for states in (query, key, value))
     output = _attend_under_mask(query, key, value, rows.allowed(pattern), scale, dropout, softcap)
@@ -103,7 +108,7 @@ def _attend_under_mask(
     dropout: float,
     softcap: float | None,
 ) -> Tensor:
-    """Attention on [rows, heads, tokens, head width]."""
+    """Attend on [rows, heads, tokens, head width], where the boolean mask `allowed` is true."""
     # On CUDA, the fused kernel that takes a mask does not take grouped heads.
     if (group := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
@@ -117,6 +122,7 @@ def _attend_under_mask(
 
 
 def self_check(device: torch.device) -> None:
+    """Raise unless flash attention matches `attend_in_rows` on this device, in outputs and in gradients."""
     packing = Packing([5, 1, 150, 40], device)
     noise = torch.randn(4, 196, 2, 64, generator=torch.Generator().manual_seed(0))
     *states, upstream = (part.to(device, torch.bfloat16).requires_grad_() for part in noise)
@@ -130,11 +136,17 @@ def self_check(device: torch.device) -> None:
 
 
 Attention = Callable[..., Tensor]
-"""A replacement for `attend`. It takes the layer first, and gets the pattern as `causal` and `window`."""
+"""A method's replacement for `attend`: (layer, query, key, value, packing, **options) -> output.
+
+The options are `causal`, `window`, `scale`, `softcap` and `dropout`.
+"""
 
 
 def packed_arguments(packing: Packing, pattern: AttentionPattern | None = None) -> dict[str, Any]:
-    """What to pass to a stock model with a packed sequence. Any 4-D mask stops it building its own."""
+    """Return the keyword arguments that make a transformers model attend within a packed sequence.
+
+    The mask is empty and unused: any 4-D mask stops the model from building its own.
+    """
     mask = torch.empty(0, 0, 0, 0, device=packing.device)
     return {"packing": packing, "pattern": pattern, "attention_mask": mask}
 
@@ -151,6 +163,7 @@ def _for_transformers(
     attention: Attention | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    """Adapt `attend` to transformers, whose query, key and value are [1, heads, tokens, head width]."""
     if packing is None:
         return _unpacked(module, query, key, value, attention_mask, **options)
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
@@ -169,7 +182,7 @@ def _for_transformers(
 def _unpacked(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, allowed: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    """A padded batch, as in generation."""
+    """Attend over an ordinary padded batch, as in generation."""
     if not (softcap := options.get("softcap")):
         with without_cudnn_attention():
             return sdpa_attention_forward(module, query, key, value, allowed, **options)

@@ -1,7 +1,7 @@
-"""Packed attention for T5, whose scores carry a learned bias and whose decoder also reads a source.
+"""Packed attention for T5, which has a learned relative position bias, and cross-attention.
 
-T5 hands its `position_bias` to the attention function untouched. In its place goes a `BiasedAttention`,
-which keeps the examples apart, and holds a bias only as large as the longest of them needs.
+T5 hands its `position_bias` to the attention function untouched, so dstrain passes a `BiasedAttention` as
+that argument. It keeps the examples apart, and holds a bias only as large as the longest of them needs.
 """
 
 from collections.abc import Callable
@@ -27,11 +27,15 @@ LONG_EXAMPLE = 32
 
 @dataclass(frozen=True)
 class PerExample:
+    """T5 attention with one kernel call for each example, which a CPU prefers for long examples."""
+
     queries: Packing
     keys: Packing
     biases: list[Tensor] | list[None]
+    """Each example's [1, heads, queries, keys] position bias, or None in cross-attention."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+        """Attend on packed [tokens, heads, head width]."""
         states = one_by_one(query, self.queries), one_by_one(key, self.keys), one_by_one(value, self.keys)
         outputs = [
             sdpa(q, k, v, bias, dropout, scale=scale)
@@ -42,11 +46,15 @@ class PerExample:
 
 @dataclass(frozen=True)
 class InPaddedRows:
+    """T5 attention in one kernel call, with the examples in padded rows under a dense mask."""
+
     queries: Rows
     keys: Rows
     mask: Tensor
+    """The position bias, with -inf where attention is not allowed. In cross-attention, a boolean mask."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+        """Attend on packed [tokens, heads, head width]."""
         query = self.queries.scatter(query).transpose(1, 2)
         key, value = (self.keys.scatter(states).transpose(1, 2) for states in (key, value))
         output = sdpa(query, key, value, self.mask, dropout, scale=scale)
@@ -58,7 +66,11 @@ BiasedAttention = PerExample | InPaddedRows
 
 
 def within(packing: Packing, compute_bias: Callable[[int, int], Tensor], causal: bool) -> BiasedAttention:
-    """Self-attention. `compute_bias(queries, keys)` depends on distances alone, so a row can share it."""
+    """Prepare self-attention within each example.
+
+    `compute_bias(queries, keys)` is T5's own, and gives [1, heads, queries, keys]. The bias depends on
+    distances alone, so the examples in a row can share it.
+    """
     if _prefers_rows(packing):
         rows = packing.rows
         bias = compute_bias(rows.spans.shape[1], rows.spans.shape[1])
@@ -70,7 +82,7 @@ def within(packing: Packing, compute_bias: Callable[[int, int], Tensor], causal:
 
 
 def across(targets: Packing, sources: Packing) -> BiasedAttention:
-    """Each target's attention to its own source."""
+    """Prepare cross-attention from each target to its own source."""
     if not _prefers_rows(sources):
         return PerExample(targets, sources, [None] * len(targets.lengths))
     queries, keys = targets.rows_beside(sources, alignment=8), sources.rows
@@ -87,6 +99,7 @@ def _prefers_rows(packing: Packing) -> bool:
 def _for_transformers(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
+    """Run the `BiasedAttention` given as `position_bias`, or for a padded batch transformers' own SDPA."""
     attention = options.get("position_bias")
     if not isinstance(attention, BiasedAttention):
         with without_cudnn_attention():

@@ -1,4 +1,4 @@
-"""An exported folder: a stock transformers model, and beside it what dstrain needs to decode."""
+"""Write an export: a standard transformers folder, with the extra files that dstrain needs to decode."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +19,7 @@ HEADS_FILE = "dstrain_heads.safetensors"
 
 
 def saved_heads(folder: Path) -> TensorSource | None:
+    """Open the weights of the method's own heads in an export, or return None if it has none."""
     return WeightFiles([folder / HEADS_FILE]) if (folder / HEADS_FILE).is_file() else None
 
 
@@ -26,7 +27,10 @@ def saved_heads(folder: Path) -> TensorSource | None:
 def exporting(
     folder: Path, family: str, weights: TensorSource, info: ExportInfo, dtype: torch.dtype
 ) -> Iterator[None]:
-    """Make the folder, and write dstrain's own files around the model's, which the block writes."""
+    """Create `folder` and write dstrain's own files, around a block that writes the model or the adapter.
+
+    The heads and `dstrain.json` come first. The model card comes last, since it looks at the block's files.
+    """
     folder.mkdir(parents=True)
     if heads := [name for name in weights.shapes if name.startswith("heads.")]:
         write_tensors(folder / HEADS_FILE, weights, heads, dtype)
@@ -43,7 +47,11 @@ def write_export(
     dtype: torch.dtype,
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
-    """Write a whole model, holding one tensor at a time."""
+    """Export a whole model to the new `folder`, holding one tensor in memory at a time.
+
+    `weights` has a network's names (`model.*` and `heads.*`). The model's are split into safetensors files of
+    at most `shard_bytes`, unless a single tensor is larger.
+    """
     with exporting(folder, architecture.family, weights, info, dtype):
         architecture.config.dtype = dtype
         architecture.save(folder)
@@ -70,5 +78,6 @@ def _write_shards(folder: Path, weights: TensorSource, dtype: torch.dtype, shard
 
 
 def write_tensors(path: Path, weights: TensorSource, names: list[str], dtype: torch.dtype) -> None:
+    """Write the named tensors to one safetensors file, converted to `dtype`."""
     specs = {name: TensorSpec(weights.shapes[name], dtype) for name in names}
     write_safetensors(path, specs, lambda name: read_whole(weights, name))

@@ -13,6 +13,8 @@ EXPORT_INFO = "dstrain.json"
 
 
 class ExportInfo(BaseModel):
+    """The contents of an export's `dstrain.json`."""
+
     format_version: int = FORMAT_VERSION
     method: dict[str, Any]
     """The `method` section of the run's config, decoding settings included."""
@@ -20,17 +22,17 @@ class ExportInfo(BaseModel):
     step: int
     base_model: str
     base_fingerprint: str | None = None
-    """That of the weights which training started from."""
+    """The `WeightFiles.fingerprint` of the weights that training started from."""
     kept_ids: list[int] | None = None
     """The token ids that were trained, if the vocabulary was trimmed."""
     merged_from: list[tuple[str, float]] | None = None
-    """For a merge of experts: each one, and its weight."""
+    """For a merge of experts: each expert's name, and its weight in the merge."""
     training: dict[str, Any] | None = None
     """The data and the settings, for the model card."""
 
 
 def read_export_info(folder: Path) -> ExportInfo | None:
-    """None for a model that dstrain did not export."""
+    """Read the folder's `dstrain.json`, or return None for a model that dstrain did not export."""
     path = folder / EXPORT_INFO
     if not path.is_file():
         return None

@@ -20,12 +20,14 @@ _ADAPTER_FILES = ["adapter_model.*"]
 
 
 class ModelName(NamedTuple):
+    """A model's local folder or Hub name, and for the Hub an optional branch, tag or commit."""
+
     name: str
     revision: str | None = None
 
 
 def fetch_metadata(name: str, revision: str | None = None) -> Path:
-    """A folder with the model's config and tokenizer, or with the whole of an adapter."""
+    """Return a local folder with the model's config and tokenizer, or with the whole of an adapter."""
     path = Path(name).expanduser()
     if path.is_file():
         raise UserError(f"The model {name} is a file. Give the folder that holds its config.json.")
@@ -38,10 +40,12 @@ def fetch_metadata(name: str, revision: str | None = None) -> Path:
 
 
 def is_adapter(folder: Path) -> bool:
+    """Return whether the folder holds an adapter rather than a whole model."""
     return (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file()
 
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
+    """Read the folder's `adapter_config.json`, and check that it names a base model."""
     path = folder / ADAPTER_CONFIG
     try:
         config = json.loads(path.read_bytes())
@@ -53,7 +57,7 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
 
 
 def whole_model(name: str, revision: str | None = None) -> ModelName:
-    """The model itself, or for an adapter its base model."""
+    """Return the name of the model that has the full weights: this one, or an adapter's base model."""
     folder = fetch_metadata(name, revision)
     if not is_adapter(folder):
         return ModelName(name, revision)
@@ -71,7 +75,7 @@ def whole_model(name: str, revision: str | None = None) -> ModelName:
 
 
 def fetch_weights(name: str, revision: str | None = None) -> Path:
-    """A folder with the model's weights, as safetensors if it has them. An adapter gives its base's."""
+    """Return a local folder with the model's weights, preferably safetensors. An adapter gives its base's."""
     name, revision = whole_model(name, revision)
     path = Path(name).expanduser()
     for patterns in _WEIGHTS:
@@ -85,7 +89,10 @@ def fetch_weights(name: str, revision: str | None = None) -> Path:
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    """The cache comes first: compute nodes may have no network, and a model must not change mid-run."""
+    """Return the Hub snapshot's folder, with the files that match `patterns`.
+
+    The cache comes first: compute nodes may have no network, and a model must not change mid-run.
+    """
     snapshot = partial(
         huggingface_hub.snapshot_download,
         name,

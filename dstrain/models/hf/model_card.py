@@ -10,7 +10,10 @@ from dstrain.models.hf.hub import is_adapter, read_adapter_config
 
 
 def model_card(folder: Path, family: str, info: ExportInfo) -> str:
-    """For a folder that has the model's files. Local paths give way to their last part: cards get shared."""
+    """Return the README's text for an export whose model files are already in `folder`.
+
+    Cards get shared, so local paths are cut to their last part.
+    """
     base, method = info.base_model, info.method
     kind = _kind(folder)
     header: dict[str, object] = {"tags": ["dstrain"]}
@@ -38,6 +41,12 @@ def model_card(folder: Path, family: str, info: ExportInfo) -> str:
 
 
 def short_name(name: str) -> str:
+    """Return the last part of an absolute path, and any other name as it is.
+
+    Example:
+        >>> short_name("/data/models/xlmr"), short_name("google/t5-v1_1-base")
+        ('xlmr', 'google/t5-v1_1-base')
+    """
     return Path(name).name if Path(name).is_absolute() else name
 
 
@@ -48,6 +57,7 @@ def _kind(folder: Path) -> str:
 
 
 def _without_dstrain(kind: str, family: str) -> list[str]:
+    """Return the card's paragraphs on loading the export with transformers or peft alone."""
     if kind == "bottleneck":
         return ["Neither transformers nor peft has bottleneck adapters, so only dstrain loads it."]
     auto = "AutoModelFor" + {"masked": "MaskedLM", "causal": "CausalLM", "seq2seq": "Seq2SeqLM"}[family]
@@ -64,6 +74,6 @@ def _without_dstrain(kind: str, family: str) -> list[str]:
 
 
 def _fenced(language: str, text: str) -> str:
-    """With a fence longer than any in the text, which may be a user's."""
+    """Wrap `text` in a Markdown code fence that is longer than any in it, since it may be a user's."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text}{fence}"

@@ -1,4 +1,4 @@
-"""A model folder's weight files, whole or in shards, read a slice at a time."""
+"""Read a model folder's weight files (safetensors or PyTorch's, whole or sharded) a slice at a time."""
 
 import json
 import math
@@ -22,7 +22,7 @@ _SAMPLED_ELEMENTS = 1024
 
 
 class WeightFiles:
-    """A `TensorSource` under the names that the files use."""
+    """A `TensorSource` over weight files, under the names that the files use."""
 
     def __init__(self, paths: list[Path]) -> None:
         self._files = Overlay(*map(_open, reversed(paths)))
@@ -32,7 +32,7 @@ class WeightFiles:
         return self._files.read(name, start, stop)
 
     def sample(self, name: str) -> Tensor:
-        """The start, the middle and the end of a tensor: enough to tell two trained ones apart."""
+        """Read a little from a tensor's start, middle and end: enough to tell two trained ones apart."""
         size = math.prod(self.shapes[name])
         length = min(size, _SAMPLED_ELEMENTS)
         starts = (0, (size - length) // 2, size - length)
@@ -40,7 +40,7 @@ class WeightFiles:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Identifies the weights, however they are split into files, without reading them whole."""
+        """A hash of every tensor's name, shape and `sample`. It ignores how they are split into files."""
         digest = xxhash.xxh3_128()
         for name, shape in sorted(self.shapes.items()):
             digest.update(f"{name}{shape}".encode() + self.sample(name).numpy().tobytes())
@@ -48,7 +48,7 @@ class WeightFiles:
 
 
 def open_weights(model: str | Path, revision: str | None = None) -> WeightFiles:
-    """The weights of a local or Hub model, unread. An adapter gives its base model's."""
+    """Open the weights of a local or Hub model, without reading them. An adapter gives its base model's."""
     folder = fetch_weights(str(model), revision)
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).is_file():
@@ -77,6 +77,8 @@ def _open(path: Path) -> TensorSource:
 
 
 class _BinFile:
+    """A `TensorSource` over a file that `torch.save` wrote."""
+
     def __init__(self, path: Path) -> None:
         self._key = path, path.stat().st_mtime_ns
         self.shapes = {name: tuple(tensor.shape) for name, tensor in _map_bin(*self._key).items()}
@@ -88,5 +90,5 @@ class _BinFile:
 
 @lru_cache(maxsize=1)
 def _map_bin(path: Path, modified: int) -> Mapping[str, Tensor]:
-    """`modified` only keys the cache. Files from before PyTorch 1.6 cannot be mapped, and are read."""
+    """Memory-map a `.bin` file, or read it if it is from before PyTorch 1.6. `modified` keys the cache."""
     return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))

@@ -18,9 +18,11 @@ _HARMLESS_EXTRAS = r"pooler\.|seq_relationship\.|position_ids$|inv_freq$|attn\.(
 
 
 def match_weights(model: Any, files: WeightFiles, model_name: str) -> dict[str, str]:
-    """For every name of a weightless model's parameters and saved buffers, its name in `files`.
+    """Map each name of a model's parameters and saved buffers to its name in `files`.
 
-    Weights that the config ties, but that the files hold with different values, are untied.
+    `model` is on the meta device. Weights that its config ties, but that the files hold with different
+    values, are untied in it. A missing parameter or a wrong shape is an error, and an unused tensor is a
+    warning.
     """
     stored = {name: key for name in model.state_dict() if (key := _stored_name(name, model, files))}
     _report_extras(set(files.shapes) - set(stored.values()), model, model_name)
@@ -52,7 +54,10 @@ def _tensor(model: nn.Module, name: str) -> torch.Tensor:
 
 
 def _stored_name(name: str, model: Any, files: WeightFiles) -> str | None:
-    """Older files call a norm's weights gamma and beta, and some leave out the backbone's prefix."""
+    """Return the name under which the files hold a weight, or None if they lack it.
+
+    Older files call a norm's weights gamma and beta, and some leave out the backbone's prefix.
+    """
     legacy = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
     for ours, stored in model_type_of(model.config).weight_names.items():
         legacy = legacy.replace(ours, stored)
