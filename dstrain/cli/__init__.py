@@ -58,6 +58,7 @@ def _options(
 
 
 def main() -> None:
+    """Run the command line. A `DstrainError` is printed without a traceback, and sets the exit code."""
     block_time_limit_signals()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")

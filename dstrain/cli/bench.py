@@ -1,3 +1,5 @@
+"""The `dstrain bench` command, and its table of timings."""
+
 import json
 from collections.abc import Iterator
 from typing import Annotated, Any

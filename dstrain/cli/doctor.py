@@ -1,3 +1,5 @@
+"""The `dstrain doctor` command."""
+
 import json
 from typing import Annotated
 
@@ -19,7 +21,7 @@ def doctor(
 
     diagnosis = doctor(output, ranks=ranks)
     if not is_main_process():
-        return  # with 0, or the launcher might end the speaker before it has spoken
+        return  # with 0, or the launcher might kill the main process before it has printed
     if as_json:
         findings = [finding._asdict() for finding in diagnosis.findings]
         print(json.dumps({"healthy": diagnosis.healthy, "findings": findings}))

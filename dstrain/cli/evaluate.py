@@ -1,3 +1,5 @@
+"""The `dstrain evaluate` command."""
+
 import json
 from typing import Annotated, Any
 

@@ -1,3 +1,5 @@
+"""Exit codes for commands that a signal interrupts."""
+
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +11,7 @@ from dstrain.errors import Interrupted
 
 @contextmanager
 def exiting_on_signal() -> Iterator[None]:
-    """With the signal's own exit code. Typer would take any signal for Ctrl-C."""
+    """Turn `Interrupted` into an exit with the signal's own code. Typer would take any signal for Ctrl-C."""
     try:
         yield
     except Interrupted as interruption:

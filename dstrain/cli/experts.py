@@ -1,3 +1,5 @@
+"""The `dstrain experts` commands: train, list, add, remove, route and merge."""
+
 import json
 import sys
 from typing import Annotated, Any
@@ -30,7 +32,7 @@ def train(
     ] = None,
     accept_changes: options.AcceptChanges = False,
 ) -> None:
-    """Fill the library in the config's output folder with an expert for each task, or go on filling it."""
+    """Train an expert for each task into the config's output folder, or continue an unfinished library."""
     from dstrain.api.train import train_experts
     from dstrain.distributed.identity import is_main_process
 
@@ -135,7 +137,7 @@ def merge(
     *,
     inference: dict[str, Any],
 ) -> None:
-    """Add up experts' task vectors, and print the weights as JSON."""
+    """Merge experts by a weighted sum of their task vectors, and print the weights as JSON."""
     numbers = None if weights is None else _numbers(weights)
     from dstrain.api.merge import merge
 

@@ -1,3 +1,5 @@
+"""The `dstrain export` command."""
+
 from typing import Annotated
 
 from typer import Argument, Option

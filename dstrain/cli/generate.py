@@ -1,3 +1,5 @@
+"""The `dstrain generate` command."""
+
 import json
 from typing import Annotated, Any
 

@@ -1,4 +1,4 @@
-"""The options of every command that runs a model. Decoding options that are not given keep the model's."""
+"""The options of every command that runs a model. A decoding option left out keeps the model's own value."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -36,7 +36,11 @@ _DECODING: dict[str, tuple[type, str]] = {
 
 
 def with_inference_options(routing: bool = True) -> Callable[[Command], Command]:
-    """Put the options in the place of a command's `inference` parameter, which gets them as one mapping."""
+    """Return a decorator that gives a command the precision, batch size and decoding options.
+
+    The options replace the command's `inference` parameter, through which it receives them as one dict.
+    `routing` adds the options that choose among a library's experts.
+    """
     shared = _RUNNING | (_ROUTING if routing else {})
     decoding = {name: (_optional(name, *entry), None) for name, entry in _DECODING.items()}
     added = [

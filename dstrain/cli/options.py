@@ -42,6 +42,7 @@ ResponseTokens = Annotated[
 
 
 def source(path: str, data_options: list[str] | None) -> "Source":
+    """Build a `Source` from a path and the KEY=VALUE words of `--data-option`."""
     from dstrain.config.data import source_with
     from dstrain.config.loading import parse_assignments
 

@@ -1,3 +1,5 @@
+"""The `dstrain plan` command."""
+
 import json
 from dataclasses import asdict
 from typing import Annotated

@@ -1,3 +1,5 @@
+"""The `dstrain prepare` command."""
+
 from dstrain.cli import options
 
 

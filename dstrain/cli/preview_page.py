@@ -1,4 +1,4 @@
-"""A preview as a page for the terminal. Without colour, brackets mark what is scored."""
+"""Render a `Preview` for the terminal. Without colour, brackets mark the scored tokens."""
 
 import io
 import sys
@@ -14,10 +14,10 @@ from dstrain.preflight.preview import Lengths, Preview, Sample, SourceReport, St
 Line = str | Text
 
 RUN_EDGE = 40
-"""Of a long run of tokens with one weight, so many are shown at either end."""
+"""The tokens shown at either end of a long run that has one loss weight. The middle is left out."""
 BAR_WIDTH = 40
 MASK_STYLE = "black on magenta"
-_SHADES = {  # neighbouring tokens take turns, so that their bounds show
+_SHADES = {  # neighbouring tokens alternate between two styles, so that their boundaries show
     "not scored": ("dim", "dim underline"),
     "weight below 1": ("black on yellow", "black on bright_yellow"),
     "weight 1": ("black on green", "black on bright_green"),
@@ -26,8 +26,9 @@ _SHADES = {  # neighbouring tokens take turns, so that their bounds show
 
 
 def print_preview(preview: Preview, full: bool) -> None:
+    """Print a preview's sources, examples, lengths and steps. With `full`, no example is abridged."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # the data may be in any script, and the locale not
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may not cover the data's script
     console = Console(highlight=False, soft_wrap=True)
     colour = console.color_system is not None and not console.no_color
     sections = {
@@ -45,7 +46,7 @@ def print_preview(preview: Preview, full: bool) -> None:
 
 
 def _visible(text: str) -> str:
-    """The text with its control characters spelt out, so that the terminal obeys none of them."""
+    """Escape a text's control characters, so that the terminal obeys none of them."""
     hidden = ("Cc", "Cs", "Zl", "Zp")
     return "".join(ascii(char)[1:-1] if unicodedata.category(char) in hidden else char for char in text)
 
@@ -97,7 +98,7 @@ def _tokens(sample: Sample, masked: list[bool] | None, colour: bool, full: bool)
     text = Text()
     for weight, run in groupby(range(len(sample.pieces)), sample.weights.__getitem__):
         bracketed = weight and not (colour or masked)
-        # The line of noise follows the whole example, so it needs little of what is not scored.
+        # The loss line above has already shown the unscored tokens, so the noise line shows fewer.
         edge = RUN_EDGE // 10 if masked and not weight else RUN_EDGE
         text.append(f"[[{weight:g}:" if bracketed else "")
         for place in _abridged(list(run), None if full else edge):

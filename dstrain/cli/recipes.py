@@ -1,3 +1,5 @@
+"""The `dstrain recipes` command."""
+
 from typing import Annotated
 
 import typer

@@ -1,3 +1,5 @@
+"""The `dstrain report` command."""
+
 from typing import Annotated
 
 from typer import Argument, Option

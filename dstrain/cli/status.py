@@ -1,3 +1,5 @@
+"""The `dstrain status` command."""
+
 import json
 from collections.abc import Iterator
 from dataclasses import asdict

@@ -1,3 +1,5 @@
+"""The `dstrain submit` command, which queues a run or any other dstrain command on Slurm."""
+
 from typing import Annotated, Any
 
 import typer
@@ -11,7 +13,7 @@ _QUEUED = "queued command"
 
 
 class SubmitCommand(TyperCommand):
-    """Keeps the words after `--` apart, where the parser would mix them with CONFIG and its overrides."""
+    """A command class that sets aside the words after `--`, which would otherwise be parsed as CONFIG."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         cut = args.index("--") if "--" in args else len(args)
@@ -112,7 +114,7 @@ def submit(
 
 
 def _parse(parent: Any, words: list[str]) -> dict[str, Any]:
-    """A command's parameters. A slip in its words shows now, and not after the wait in the queue."""
+    """Parse a queued command's words into its parameters, so that a mistake shows before queueing."""
     names = parent.command.list_commands(parent)
     if not words or words[0] not in names:
         name = " ".join(words[:1])

@@ -1,3 +1,5 @@
+"""The `dstrain train` command."""
+
 import typer
 
 from dstrain.cli import options

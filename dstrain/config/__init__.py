@@ -1,1 +1,1 @@
-"""Typed settings, and how YAML files and overrides become them."""
+"""The schema of a config as pydantic classes, and the loading of YAML files and overrides into it."""

@@ -10,16 +10,18 @@ _OWN_KEYS = {"lora": {"rank", "alpha", "dropout", "targets"}, "bottleneck": {"re
 
 
 class AdapterConfig(Settings):
+    """The settings of the LoRA or bottleneck adapter that is trained in place of the model's weights."""
+
     kind: Literal["lora", "bottleneck"] = "lora"
-    """`reduction` and `train_norms` are for bottlenecks, and the other keys for LoRA."""
+    """The kind of adapter. `reduction` and `train_norms` are for bottlenecks, the other keys for LoRA."""
     rank: PositiveInt = 16
-    """Of the update."""
+    """The rank of LoRA's update."""
     alpha: PositiveFloat | None = None
     """The update is scaled by alpha / rank. By default alpha is the rank."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """On the adapter's input."""
+    """The dropout rate on LoRA's input."""
     targets: Names = ()
-    """The ends of the linear layers' names, or `all-linear`. By default, attention's queries and values."""
+    """Name suffixes of the layers to adapt, or `all-linear`. By default, attention's queries and values."""
     reduction: PositiveInt = 32
     """A bottleneck is this many times narrower than the model."""
     train_norms: bool = True
@@ -36,4 +38,5 @@ class AdapterConfig(Settings):
 
     @property
     def scale(self) -> float:
+        """The factor on LoRA's update: alpha / rank."""
         return (self.alpha or self.rank) / self.rank

@@ -1,4 +1,4 @@
-"""The `data` section."""
+"""The `data` section of a config: the sources, and how they are read, sampled and limited in length."""
 
 import glob
 import io
@@ -32,27 +32,27 @@ class Columns(Settings):
     """
 
     prompt: str | None = None
-    """The column of the instruction. Each of these is by default recognised by its name."""
+    """The column of the instruction. By default, this and the other columns are recognised by name."""
     input: str | None = None
-    """That of a text which follows the instruction."""
+    """The column of a text that follows the instruction."""
     response: str | None = None
-    """That of the answer."""
+    """The column of the answer."""
     system: str | None = None
-    """That of a system message."""
+    """The column of the system message."""
     history: str | None = None
-    """That of the earlier turns."""
+    """The column of the earlier turns."""
     messages: str | None = None
-    """That of a whole conversation."""
+    """The column of a whole conversation."""
     task: str | None = None
-    """That of the task's name."""
+    """The column of the task's name."""
     choices: str | None = None
-    """That of the answers to choose among."""
+    """The column of the answers to choose among."""
     references: str | None = None
-    """That of all the right answers."""
+    """The column that lists all the right answers."""
 
 
 class Reading(Settings):
-    """How to read rows. Set under `data` for every source, or in a source for that one alone."""
+    """The settings for reading rows. They go under `data` for every source, or in a source for it alone."""
 
     columns: Columns = Columns()
     template: str | None = None
@@ -68,9 +68,9 @@ class Reading(Settings):
     quoted: bool | None = None
     """Whether quotes around a table's cell are syntax or text. By default it is found from the file."""
     skip_bad_rows: bool | None = None
-    """Count malformed rows and go on, where the default is to stop at the first."""
+    """Skip and count malformed rows. By default the first one is an error."""
     first_per_task: PositiveInt | None = None
-    """Read only the first so many rows of each task. Rows without a task are one task."""
+    """Read only this many rows from the start of each task. Rows without a task count as one task."""
 
     @field_validator("delimiter", mode="before")
     @classmethod
@@ -100,17 +100,19 @@ class Reading(Settings):
 
 
 class Sampling(Reading):
-    """How much of a source to train on."""
+    """The reading settings plus the per-task cap: all that a source can inherit from `data`."""
 
     max_per_task: PositiveInt | None = None
-    """Train on a random sample of at most so many examples of each task."""
+    """Train on a random sample of at most this many examples of each task."""
 
 
 class Source(Sampling):
+    """One entry of `data.train` or `data.valid`: where the rows are, and how to read and sample them."""
+
     path: str = Field(min_length=1)
     """A file, a glob, a folder or a Hub name."""
     responses: str | None = None
-    """A text file whose lines answer those of `path`."""
+    """A text file of responses, one for each line of `path`."""
     split: str | None = None
     """The split of a folder or a Hub data set."""
     subset: str | None = None
@@ -122,11 +124,11 @@ class Source(Sampling):
     weight: PositiveFloat | None = None
     """This source's share of the examples drawn, relative to the others' weights."""
     max_examples: PositiveInt | None = None
-    """Train on a random sample of at most so many examples."""
+    """Train on a random sample of at most this many examples."""
 
     @property
     def on_hub(self) -> bool:
-        """True for an `owner/name` that cannot be meant as a path."""
+        """Whether `path` names a Hub data set: it has the form `owner/name`, and is no local path."""
         path = Path(self.path)
         if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.path) or self.responses:
             return False
@@ -134,6 +136,7 @@ class Source(Sampling):
         return not (path.exists() or is_file_name or (path.parent.is_dir() and not self.revision))
 
     def anchored(self) -> Self:
+        """Return a copy with absolute paths. A Hub name stays as it is."""
         if self.on_hub:
             return self
         responses = self.responses and _absolute(self.responses)
@@ -155,6 +158,8 @@ Sources = Annotated[tuple[Source, ...], BeforeValidator(_as_sources)]
 
 
 class DataConfig(Sampling):
+    """The `data` section. Its reading and sampling settings are the defaults of every source."""
+
     train: Sources
     """The training data: a file, a glob, a folder, a Hub name, a source with settings, or a list of these."""
     valid: Sources = ()
@@ -162,17 +167,17 @@ class DataConfig(Sampling):
     valid_fraction: float = Field(0.0, ge=0, lt=1)
     """Hold out this share of the training data, in place of `valid`."""
     seed: int = Field(0, ge=0, lt=2**32)
-    """Chooses the held-out examples and those that a cap keeps."""
+    """The seed that chooses the held-out examples, and those that a cap keeps."""
     max_length: PositiveInt | None = None
     """Most tokens in an example. By default 512, or the model's limit if that is lower."""
     max_response_length: PositiveInt | None = None
     """Most tokens in a response."""
     overlong: Literal["truncate", "drop", "fail"] = "truncate"
-    """What happens to an example beyond these lengths."""
+    """What happens to an example that exceeds `max_length` or `max_response_length`."""
     cache_dir: str | None = None
-    """Where tokens are kept. By default $DSTRAIN_CACHE, or else dstrain/ in the user's cache folder."""
+    """The token cache's folder. By default $DSTRAIN_CACHE, or else dstrain/ in the user's cache folder."""
     workers: PositiveInt | None = None
-    """Processes that tokenise. By default one per core, and none for small data."""
+    """Processes that tokenise. By default one per core, up to 8, and none for small data."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -192,10 +197,11 @@ class DataConfig(Sampling):
 
     @property
     def validates(self) -> bool:
+        """Whether the run has validation data."""
         return bool(self.valid or self.valid_fraction)
 
     def sources(self, which: Literal["train", "valid"]) -> list[Source]:
-        """The sources, each with the section's settings where it has none of its own."""
+        """Return the `train` or `valid` sources, with their unset settings taken from this section."""
         shared = self.model_dump(include=set(Sampling.model_fields), exclude_defaults=True)
         sources = []
         for source in getattr(self, which):
@@ -205,7 +211,7 @@ class DataConfig(Sampling):
         return sources
 
     def anchored(self) -> Self:
-        """The same data, named so that it is found from any working directory."""
+        """Return a copy with absolute paths, which means the same from any working directory."""
         return self.model_copy(
             update={
                 "train": tuple(source.anchored() for source in self.train),
@@ -216,7 +222,14 @@ class DataConfig(Sampling):
 
 
 def source_with(path: str, options: dict[str, Any]) -> Source:
-    """A source from the `--data-option` pairs of a command that reads every row once."""
+    """Build a `Source` from a path and `--data-option` pairs, for a command that reads every row once.
+
+    Settings that only training uses, such as `weight`, are refused.
+
+    Example:
+        >>> source_with("test.csv", {"columns.prompt": "de"}).columns.prompt
+        'de'
+    """
     settings: dict[str, Any] = {"path": path}
     for key, value in options.items():
         if key in ("weight", "max_examples", "max_per_task"):
@@ -228,9 +241,15 @@ def source_with(path: str, options: dict[str, Any]) -> Source:
 
 
 def as_source(source: str | Path | Source) -> Source:
+    """Turn a path or a Hub name into a `Source` with default settings. A `Source` is returned as it is."""
     return source if isinstance(source, Source) else source_with(str(source), {})
 
 
 def setting(key: str, value: str) -> str:
-    """How a message shows a reading setting, which training and the other commands take differently."""
+    """Spell a reading setting for a message, both as a config override and as a `--data-option`.
+
+    Example:
+        >>> setting("header", "false")
+        'data.header=false (with --input or --data: --data-option header=false)'
+    """
     return f"data.{key}={value} (with --input or --data: --data-option {key}={value})"

@@ -1,4 +1,4 @@
-"""From a YAML file or a recipe's name, and overrides, to a checked config."""
+"""Load a validated `Config` from a YAML file, a recipe or a mapping, with command-line overrides."""
 
 import copy
 from collections.abc import Iterable, Mapping
@@ -15,7 +15,17 @@ ConfigSource = str | Path | Mapping[str, Any] | Config
 
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
-    """Read `source`, apply `section.key=value` overrides, and check the result."""
+    """Read a config, apply `section.key=value` overrides, and validate the result.
+
+    Args:
+        source: The path of a YAML file, a bundled recipe's name, a mapping of sections, or a `Config`.
+        overrides: Assignments whose values are YAML. Setting one key of a pair of alternatives, such as
+            `train.steps`, clears the other (`train.epochs`).
+
+    Example:
+        >>> load_config("quickstart", ["train.lr=1e-4"]).train.lr
+        0.0001
+    """
     if isinstance(source, Config):
         values = source.model_dump(mode="json")
     elif isinstance(source, Mapping):
@@ -34,17 +44,24 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
 
 
 def dump_config(config: Config) -> str:
+    """Return the config as YAML, with every default spelt out."""
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    """Read a YAML file that must hold a mapping. Any problem, a repeated key too, is a `UserError`."""
     with explaining_os_error(f"Cannot read {path}", UserError):
         content = path.read_bytes()  # as bytes, so that YAML honours a byte-order mark
     return _parse_mapping(content, str(path))
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """Read `key=value` words from a command line. The values are YAML."""
+    """Parse `key=value` words from a command line. The values are YAML.
+
+    Example:
+        >>> parse_assignments(["train.steps=10", "train.betas=[0.9, 0.99]"])
+        {'train.steps': 10, 'train.betas': [0.9, 0.99]}
+    """
     values = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
@@ -55,7 +72,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """A copy that is safe to change, with paths as text."""
+    """Return a deep copy in dicts and lists, with paths as text."""
     if isinstance(value, Mapping):
         return {key: _plain(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
@@ -78,7 +95,7 @@ def _override(values: dict[str, Any], key: str, value: Any) -> None:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a key that is given twice, where plain YAML silently keeps the last."""
+    """A YAML loader that refuses a repeated key, where PyYAML would silently keep the last value."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()

@@ -1,4 +1,4 @@
-"""Every section of a config but `data`, and the config as a whole."""
+"""`Config`, the root of the schema, and the sections that have no module of their own."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -27,6 +27,8 @@ ALTERNATIVES = (("steps", "epochs"), ("batch_size", "batch_tokens"), ("warmup_st
 
 
 class ModelConfig(Settings):
+    """The `model` section: the model to start from, and which of its weights are trained."""
+
     name: str
     """A Hub name or a folder."""
     revision: str | None = None
@@ -48,7 +50,7 @@ class ModelConfig(Settings):
 
 
 class MethodConfig(Settings):
-    """The keys other than `name` are the method's own, and the method checks them."""
+    """The `method` section. Keys other than `name` belong to the method, which validates them."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -57,10 +59,13 @@ class MethodConfig(Settings):
 
     @property
     def settings(self) -> dict[str, Any]:
+        """The keys other than `name`, not yet validated."""
         return dict(self.model_extra or {})
 
 
 class TrainConfig(Settings):
+    """The `train` section: the run's length, batch sizes, optimiser, precision and limits."""
+
     steps: PositiveInt | None = None
     """Optimiser steps in the run."""
     epochs: PositiveFloat | None = None
@@ -70,25 +75,25 @@ class TrainConfig(Settings):
     batch_tokens: PositiveInt | None = None
     """Tokens in a step, over all ranks, instead of `batch_size`."""
     micro_batch_tokens: PositiveInt = 4096
-    """Most tokens that a rank takes at once. It bounds memory, and never changes the result."""
+    """Most tokens that a rank takes at once. It bounds memory, and affects only dropout's masks."""
     lr: NonNegativeFloat = 5e-5
     """The peak learning rate."""
     schedule: Literal["linear", "cosine", "inverse_sqrt", "constant"] = "linear"
-    """How the rate falls after the warm-up."""
+    """How the learning rate falls after the warm-up."""
     warmup_steps: NonNegativeInt | None = None
-    """Steps over which the rate rises to its peak."""
+    """Steps over which the learning rate rises to its peak."""
     warmup_ratio: Fraction | None = None
-    """The same as a share of the run. With no `warmup_steps`, the default is 0.01."""
+    """The warm-up as a share of the run. With no `warmup_steps`, the default is 0.01."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.98)
     """AdamW's decay rates."""
     eps: PositiveFloat = 1e-8
     """AdamW's epsilon."""
     weight_decay: NonNegativeFloat = 0.01
-    """Applies to matrices, not to biases or norms."""
+    """AdamW's weight decay. It applies to matrices, not to biases or norms."""
     max_grad_norm: NonNegativeFloat = 1.0
     """Gradients are clipped to this norm; 0 turns clipping off."""
     seed: Seed = 0
-    """Decides the data order, the noise, dropout and new weights."""
+    """The seed of the data order, the noise, dropout and new weights."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """`auto` is bf16 where the GPU has it, and fp32 otherwise."""
     gradient_checkpointing: bool = False
@@ -96,9 +101,9 @@ class TrainConfig(Settings):
     compile: bool = False
     """Fuse each layer's norms, activations and dropout with `torch.compile`. It needs a C++ compiler."""
     reduce_in_fp32: bool = False
-    """Sum bf16 gradients over the ranks in fp32, which keeps their digits and doubles their traffic."""
+    """Sum bf16 gradients over the ranks in fp32, which rounds less and doubles their traffic."""
     stop_after: PositiveInt | None = None
-    """Save and leave at this step. The schedule still spans the whole run."""
+    """Save a checkpoint and exit after this step. The schedule still spans the whole run."""
     max_skipped_steps: PositiveInt = 5
     """A step whose gradient is not finite is skipped; this many in a row stop the run."""
     timeout_minutes: PositiveFloat = 30
@@ -120,31 +125,36 @@ class TrainConfig(Settings):
 
     @property
     def examples_per_step(self) -> int | None:
+        """The batch size with its default applied, or None if steps are sized by `batch_tokens`."""
         return None if self.batch_tokens else self.batch_size or 64
 
 
 class ValidationConfig(Settings):
+    """The `validation` section: when to validate, and what to measure."""
+
     every_steps: PositiveInt | None = 500
     """How often to validate on `data.valid`. The last step is always validated."""
     at_start: bool = False
     """Also validate before the first step, as a baseline."""
     max_examples: PositiveInt = 2000
-    """The loss is taken on this many examples, from the top."""
+    """The validation loss is taken on at most this many examples, from the start of each source."""
     samples: NonNegativeInt = 4
     """Responses to generate and score at each validation."""
     metrics: tuple[str, ...] = ("bleu", "chrf")
-    """How those responses are scored."""
+    """The metrics that score the generated responses."""
     probes: NonNegativeInt = 0
-    """For `sft`: watch overfitting on this many training and held-out examples."""
+    """For `sft`: track overfitting by the response-only loss of this many training and held-out examples."""
 
 
 class CheckpointConfig(Settings):
+    """The `checkpoint` section: when to save, and which checkpoints to keep."""
+
     every_steps: PositiveInt | None = None
     """Save every so many steps."""
     every_minutes: PositiveFloat | None = 30
     """Save when this much time has passed since the last save."""
     keep: PositiveInt = 2
-    """How many of the latest checkpoints stay."""
+    """How many of the latest checkpoints are kept."""
     keep_every: PositiveInt | None = None
     """Also save and keep every step that is a multiple of this."""
     keep_best: bool = False
@@ -152,15 +162,19 @@ class CheckpointConfig(Settings):
 
 
 class LoggingConfig(Settings):
+    """The `logging` section: progress lines, TensorBoard and Weights & Biases."""
+
     every_seconds: NonNegativeFloat = 10
     """Least time between two progress lines, when not on a terminal."""
     tensorboard: bool = False
     """Also write the metrics for TensorBoard, to `tensorboard/` in the run folder."""
     wandb: str | None = None
-    """Also send them to this Weights & Biases `project`, or `team/project`."""
+    """Also send the metrics to this Weights & Biases `project`, or `team/project`."""
 
 
 class Config(Settings):
+    """All the settings of a run, validated. `load_config` makes one from YAML and overrides."""
+
     output: str
     """The run folder."""
     model: ModelConfig
@@ -173,7 +187,7 @@ class Config(Settings):
     checkpoint: CheckpointConfig = CheckpointConfig()
     logging: LoggingConfig = LoggingConfig()
     experts: ExpertsConfig | None = None
-    """For `dstrain experts train`, whose `output` is a library."""
+    """The settings of `dstrain experts train`, for which `output` is the library's folder."""
 
     @model_validator(mode="after")
     def _best_needs_validation(self) -> Self:
@@ -182,7 +196,7 @@ class Config(Settings):
         return self
 
     def anchored(self) -> Self:
-        """The same config with absolute paths, so that it means the same from any working directory."""
+        """Return a copy with absolute paths, which means the same from any working directory."""
         experts = self.experts
         if experts and experts.embedder:
             experts = experts.model_copy(update={"embedder": anchor(experts.embedder)})
@@ -198,5 +212,6 @@ class Config(Settings):
 
 
 def anchor(name_or_path: str) -> str:
+    """Return the absolute path of an existing file or folder, and anything else (a Hub name) unchanged."""
     path = Path(name_or_path).expanduser()
     return str(path.absolute()) if path.exists() else name_or_path

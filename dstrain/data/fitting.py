@@ -1,4 +1,4 @@
-"""What happens to an example that is too long, or has nothing to learn from."""
+"""Apply the length limits to a tokenised example, and drop one whose prompt or response is empty."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -13,13 +13,20 @@ from dstrain.errors import UserError
 
 @dataclass(frozen=True)
 class Limits:
+    """The length limits of the `data` section, in tokens, and what to do with an example beyond them."""
+
     max_length: int
     max_response_length: int | None = None
     overlong: Literal["truncate", "drop", "fail"] = "truncate"
 
 
 def fit(example: Example, tokens: Tokens, limits: Limits, tally: Tally) -> Tokens | None:
-    """The tokens to train on, or None for an example that is dropped. The tally is told what was done."""
+    """Return the example's tokens within `limits`, or None if it is dropped. `tally` records the reason.
+
+    Truncation cuts the end of a response at `max_response_length`. At `max_length` it cuts the start of the
+    prompt or, in a conversation of several exchanges, the end. With `overlong="fail"`, an example that is too
+    long raises `UserError`.
+    """
     fitted, reasons = _fit(example, tokens, limits)
     for reason in reasons:
         tally.add(reason, example.origin)
@@ -48,7 +55,7 @@ def _fit(example: Example, tokens: Tokens, limits: Limits) -> tuple[Tokens | Non
 
 
 def _places_in_response(tokens: Tokens) -> np.ndarray:
-    """Each response token's place in its own turn, from 1, and 0 for all other tokens."""
+    """Return each response token's position in its own turn, from 1, and 0 for all other tokens."""
     is_response = tokens.roles == Role.RESPONSE
     so_far = is_response.cumsum()
     return so_far - np.maximum.accumulate(np.where(is_response, 0, so_far))

@@ -17,12 +17,17 @@ _POOL_ROWS = 32
 
 @dataclass(frozen=True)
 class Prompter:
+    """Rewrites an example's prompt with the definition and exemplars that `Instructions` asks for.
+
+    Random choices are hashes of the seed and the prompt, so they do not depend on the order of the rows.
+    """
+
     settings: Instructions
     pools: Mapping[str | None, Sequence[Exemplar]] = field(default_factory=dict)
     """For each task, a random sample of its rows, to draw exemplars from."""
 
     def informed_by(self, examples: Iterable[Example]) -> Self:
-        """With pools from these rows. They depend on the rows' text, and not on their order."""
+        """Return a copy whose `pools` are sampled from `examples`, by their text and not their order."""
         if self.settings.exemplar == "none" and not self.settings.positives:
             return self
         drawn: dict[str | None, list[tuple[int, Exemplar]]] = defaultdict(list)
@@ -34,6 +39,7 @@ class Prompter:
         return replace(self, pools={task: [row for _, row in pool] for task, pool in drawn.items()})
 
     def __call__(self, example: Example) -> Example:
+        """Return the example with its full prompt, and with `shorter_prompts` that have fewer exemplars."""
         exemplars = self._exemplars(example)
         prompts = [self._prompt(example, exemplars[:count]) for count in range(len(exemplars), -1, -1)]
         response, references = example.response, example.references
@@ -69,7 +75,10 @@ class Prompter:
 def shortened(
     examples: Sequence[Example], lay_out: Callable[[Sequence[Example]], list[Tokens]], limit: int
 ) -> list[Example]:
-    """Each example with as many of its exemplars as fit into `limit` tokens."""
+    """Return each example with as many of its exemplars as fit into `limit` tokens.
+
+    `lay_out` tokenises examples. One that is too long even without exemplars is returned without them.
+    """
     fitted, waiting = list(examples), list(range(len(examples)))
     while waiting := [index for index in waiting if fitted[index].shorter_prompts]:
         lengths = map(len, lay_out([fitted[index] for index in waiting]))
@@ -82,7 +91,7 @@ def shortened(
 
 @dataclass(frozen=True)
 class InstructedLayout:
-    """Another layout, given the examples with their instructions."""
+    """A `Layout` that adds the definition and the exemplars that fit, and then applies `layout`."""
 
     layout: Layout
     prompter: Prompter
@@ -93,6 +102,7 @@ class InstructedLayout:
         return f"{self.layout.fingerprint} {self.prompter.settings.model_dump_json()}"
 
     def informed_by(self, examples: Iterable[Example]) -> Self:
+        """Return a copy that draws its exemplars from `examples`."""
         return replace(self, prompter=self.prompter.informed_by(examples))
 
     def __call__(self, examples: Sequence[Example]) -> list[Tokens]:

@@ -1,4 +1,4 @@
-"""Which files a source names: a file, a glob, or one split of a folder."""
+"""Resolve a source's path, which is a file, a glob or a folder with splits, to its data files."""
 
 import glob
 import json
@@ -14,6 +14,7 @@ from dstrain.data.formats.file import DataFile, data_suffix
 from dstrain.errors import UserError, did_you_mean, similar_path
 
 Purpose = Literal["train", "valid", "test"]
+"""What the data is read for. It chooses the split where a source has several and names none."""
 
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -28,7 +29,10 @@ log = logging.getLogger(__name__)
 
 
 def find_files(source: Source, purpose: Purpose) -> list[Path]:
-    """The source's files, in an order that does not depend on the file system."""
+    """Return a local source's files, in an order that does not depend on the file system.
+
+    A folder may hold plain data files, the output of `datasets`' save_to_disk, or Super-NaturalInstructions.
+    """
     path = Path(source.path).expanduser()
     if source.revision:
         raise UserError(f"{source.path} is not on the Hub, so it has no revision. Take that setting out.")
@@ -43,6 +47,7 @@ def find_files(source: Source, purpose: Purpose) -> list[Path]:
 
 
 def existing_file(name: str) -> Path:
+    """Return the path of a regular file, or raise a `UserError` that suggests a similar name."""
     path = Path(name).expanduser()
     if path.is_file():
         return path
@@ -52,7 +57,15 @@ def existing_file(name: str) -> Path:
 
 
 def choose_split(source: Source, available: Collection[str], purpose: Purpose) -> str:
-    """The split asked for, or else the one meant for `purpose`. Training never takes a test split unasked."""
+    """Return the split that the source names, or else the one of `available` that suits `purpose`.
+
+    Synonyms such as "dev" and "validation" match, and "test" falls back to the validation split. Training
+    never takes a validation or test split unless the source names it.
+
+    Example:
+        >>> choose_split(Source(path="corpus"), ["train", "dev"], "test")
+        'dev'
+    """
     if source.split in available:
         return str(source.split)
     if not source.split and len(available) == 1:
@@ -71,7 +84,7 @@ def choose_split(source: Source, available: Collection[str], purpose: Purpose) -
 
 
 def _kind(name: str) -> str | None:
-    """Train, valid or test, if a word in the name says so."""
+    """Return "train", "valid" or "test" if a word in `name` says so, and else None."""
     return next((_SPLITS[word] for word in re.findall(r"[a-z]+", name.lower()) if word in _SPLITS), None)
 
 
@@ -115,7 +128,7 @@ def _subfolder(folder: Path, name: str) -> Path:
 
 
 def _saved(path: Path, key: str) -> list:
-    """An entry in the bookkeeping of `datasets`' save_to_disk."""
+    """Return the list under `key` in a JSON file that `datasets`' save_to_disk wrote."""
     try:
         return list(json.loads(path.read_bytes())[key])
     except (ValueError, KeyError, TypeError):
@@ -123,7 +136,7 @@ def _saved(path: Path, key: str) -> list:
 
 
 def _files_by_split(folder: Path) -> dict[str, list[Path]]:
-    """A file whose path names no split counts as training data."""
+    """Group a folder's data files by the split that their paths name, by default "train"."""
     by_split: dict[str, list[Path]] = {}
     for path in sorted(folder.rglob("*")):
         parts = path.relative_to(folder).parts

@@ -7,10 +7,24 @@ from collections.abc import Sequence
 
 
 def balance(costs: Sequence[int], ranks: int, budget: int) -> list[list[list[int]]]:
-    """Split items into rounds of one bin a rank, with near-equal loads of at most `budget`.
+    """Split a step's examples into micro-batches of near-equal cost, the same number for every rank.
 
-    `result[round][rank]` lists indices into `costs`. It is empty where there are too few items,
-    and an item above the budget has a bin to itself.
+    A round is one micro-batch on each rank. An example above the budget has a micro-batch to itself.
+
+    Args:
+        costs: The tokens that each example adds to a micro-batch.
+        ranks: The number of ranks.
+        budget: The most tokens in a micro-batch.
+
+    Returns:
+        Indices into `costs`, as `result[round][rank]`, with the heaviest micro-batch first. A list is empty
+            where there are too few examples.
+
+    Example:
+        >>> balance([5, 3, 4, 2], ranks=2, budget=8)
+        [[[0, 3], [2, 1]]]
+        >>> balance([5, 5, 5], ranks=2, budget=8)
+        [[[0], [1]], [[2], []]]
     """
     costs = [min(cost, budget) for cost in costs]
     rounds = max(1, math.ceil(sum(costs) / (budget * ranks)))
@@ -36,7 +50,12 @@ def _spread(costs: Sequence[int], count: int, budget: int) -> list[list[int]] | 
 
 
 def fill_rows(lengths: Sequence[int], width: int) -> list[int]:
-    """Place items in few rows of `width` by best fit, and return each one's `row * width + column`."""
+    """Pack sequences into few rows of `width` by best fit, and return each start as `row * width + column`.
+
+    Example:
+        >>> fill_rows([2, 5, 3], width=5)
+        [8, 0, 5]
+    """
     starts = [0] * len(lengths)
     gaps: list[tuple[int, int]] = []  # (free columns, row), sorted
     for item in _largest_first(lengths):
@@ -52,7 +71,12 @@ def _largest_first(sizes: Sequence[int]) -> list[int]:
 
 
 def runs_within(costs: Sequence[int], budget: int) -> list[slice]:
-    """Cut items, in their order, into runs of at most `budget`. An item above it is a run of its own."""
+    """Cut items, in order, into slices that cost at most `budget`. A costlier item is a slice of its own.
+
+    Example:
+        >>> runs_within([2, 2, 9, 1], budget=5)
+        [slice(0, 2, None), slice(2, 3, None), slice(3, 4, None)]
+    """
     runs, start, load = [], 0, 0
     for item, cost in enumerate(costs):
         if load + cost > budget and item > start:

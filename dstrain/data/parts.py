@@ -1,4 +1,4 @@
-"""The parts of a source: its files, or its split on the Hub."""
+"""One interface to the parts that a source is read from: its local files, or its split on the Hub."""
 
 import re
 from collections.abc import Iterator
@@ -16,18 +16,21 @@ from dstrain.errors import UserError, first_line
 
 
 class Part(Protocol):
+    """A piece of a source that is read in one pass: a file, a pair of aligned files, or a Hub split."""
+
     name: str
     files: list[Path]
-    """All that its rows are read from."""
+    """Every file that the rows are read from. The token cache's key covers their content."""
 
     @property
     def share_read(self) -> float:
-        """How far the reading under way has come, from 0 to 1."""
+        """The progress of the current pass, from 0 to 1."""
 
     def records(self, interpreter: Interpreter) -> Iterator[Record]: ...
 
 
 def find_parts(source: Source, purpose: Purpose) -> list[Part]:
+    """Return the parts of a source, in reading order. A Hub data set is downloaded if it is not cached."""
     if source.on_hub:
         return [HubSplit(source, purpose)]
     if source.responses:

@@ -1,4 +1,4 @@
-"""The one reader of users' data."""
+"""Read a source as `Example`s. Every command reads users' data through this module."""
 
 import logging
 from collections import Counter
@@ -28,7 +28,14 @@ def read_examples(
     options: Mapping[str, Any] | None = None,
     purpose: Purpose = "test",
 ) -> Iterator[Example]:
-    """Yield a source's examples in order. Of several splits, `purpose` chooses where the source does not."""
+    """Yield a source's examples in order, and then log any warnings and the number of skipped rows.
+
+    Args:
+        source: A file, a glob, a folder or a Hub name, or a `Source` with its settings.
+        need_response: False to accept rows that have only a prompt, as for generation.
+        options: Reading settings, as in `--data-option`. They are ignored if `source` is a `Source`.
+        purpose: Chooses the split where the source has several and names none.
+    """
     if not isinstance(source, Source):
         source = source_with(str(source), dict(options or {}))
     reader = Reader(source, purpose, need_response)
@@ -41,7 +48,10 @@ def read_examples(
 
 
 class Reader:
-    """A pass over a source, with a record of how its rows were read and which were skipped."""
+    """An iterable of a source's examples, which records how the rows were read and which were skipped.
+
+    Each iteration reads the files again, and resets `tally`.
+    """
 
     def __init__(self, source: Source, purpose: Purpose, need_response: bool = True) -> None:
         self.source = source
@@ -52,6 +62,7 @@ class Reader:
 
     @property
     def share_read(self) -> float:
+        """The progress of the current pass, from 0 to 1, with all parts counted as equally large."""
         return (self._current + self.parts[self._current].share_read) / len(self.parts)
 
     def __iter__(self) -> Iterator[Example]:

@@ -1,4 +1,4 @@
-"""Caps, the hold-out and the shares of a mixture: functions of the data and `data.seed` alone."""
+"""Caps, the validation hold-out and a mixture's quotas, which depend only on the data and its settings."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,14 @@ from dstrain.errors import UserError
 
 
 def capped(tasks: np.ndarray, max_per_task: int | None, max_examples: int | None, seed: int) -> np.ndarray:
-    """The numbers of the examples that the caps keep, in order."""
+    """Return the sorted indices of a random sample of the examples that keeps within both caps.
+
+    Args:
+        tasks: Each example's task number.
+        max_per_task: The most examples of one task, or None. It is applied first.
+        max_examples: The most examples in all, or None.
+        seed: The seed of the sample.
+    """
     if not (max_per_task or max_examples):
         return np.arange(len(tasks))
     drawn = np.random.RandomState(seed).permutation(len(tasks))
@@ -22,7 +29,11 @@ def capped(tasks: np.ndarray, max_per_task: int | None, max_examples: int | None
 
 
 def held_out(prompt_digests: Sequence[np.ndarray], fraction: float, seed: int) -> list[np.ndarray]:
-    """For each source, which examples to hold out. Those with the same prompt go together."""
+    """Return, for each source, a boolean mask of the examples to hold out for validation.
+
+    `prompt_digests` has each source's prompt hashes, and `fraction` is a share of all sources together.
+    Examples with the same prompt are held out together, so that none leaks into training.
+    """
     draws = [_scrambled(digests, seed) for digests in prompt_digests]
     pooled = np.concatenate(draws)
     last = max(round(fraction * len(pooled)), 1) - 1
@@ -36,7 +47,7 @@ def held_out(prompt_digests: Sequence[np.ndarray], fraction: float, seed: int) -
 
 
 def _scrambled(digests: np.ndarray, seed: int) -> np.ndarray:
-    """SplitMix64's finaliser, so that each seed ranks the digests afresh."""
+    """Mix the digests with the seed by SplitMix64's finaliser, so that each seed ranks them afresh."""
     mixed = digests + np.uint64(seed * 0x9E3779B97F4A7C15 % 2**64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
@@ -44,7 +55,17 @@ def _scrambled(digests: np.ndarray, seed: int) -> np.ndarray:
 
 
 def quotas(sizes: Sequence[int], weights: Sequence[float | None]) -> list[int]:
-    """How many examples an epoch draws from each source. They add up to about the number of examples."""
+    """Return how many examples an epoch draws from each source, given the sources' sizes and weights.
+
+    The quotas add up to about the number of examples. Without any weights they are the sizes; otherwise a
+    missing weight counts as 1.
+
+    Example:
+        >>> quotas([90, 10], [None, None])
+        [90, 10]
+        >>> quotas([90, 10], [3, None])
+        [75, 25]
+    """
     if not any(weights):
         return list(sizes)
     shares = [weight or 1.0 for weight in weights]

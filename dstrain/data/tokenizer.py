@@ -1,4 +1,4 @@
-"""Users' text to token ids and back, such that text never turns into a control token."""
+"""Encode and decode users' text, such that text like "</s>" never turns into a control token."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -10,7 +10,10 @@ import xxhash
 
 
 class Tokenizer:
-    """Wraps a transformers tokenizer, which stays as it is, for its special ids and for export."""
+    """A wrapper of a transformers tokenizer that encodes special tokens in users' text as plain text.
+
+    The wrapped tokenizer, `stock`, is left unchanged. It supplies the special ids and is what gets exported.
+    """
 
     def __init__(self, stock: Any) -> None:
         self.stock = stock
@@ -19,19 +22,20 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
+        """A hash of the vocabulary and the tokenising rules, for the token cache's key."""
         return xxhash.xxh3_128_hexdigest(self._backend.to_str().encode())
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text's ids, with nothing added around them."""
+        """Return each text's token ids, without BOS, EOS or any other added token."""
         return [[token for token, _, _ in spans] for spans in self.encode_with_offsets(texts)]
 
     def encode_with_offsets(self, texts: Sequence[str]) -> list[list[tuple[int, int, int]]]:
-        """Each text's tokens as (id, first character, end character)."""
+        """Return each text's tokens as (id, start, end), where `text[start:end]` is the token's source."""
         encodings = self._backend.encode_batch(list(texts), add_special_tokens=False)
         return [list(self._spans(encoding)) for encoding in encodings]
 
     def encode_template(self, texts: Sequence[str]) -> list[list[tuple[int, int, int]]]:
-        """As `encode_with_offsets`, but for text of our own, in which a control token counts as one."""
+        """Encode as `encode_with_offsets` does, but recognise control tokens. It is for template text."""
         encodings = self._template_backend.encode_batch(list(texts), add_special_tokens=False)
         return [[(token, *span) for token, span in zip(e.ids, e.offsets, strict=True)] for e in encodings]
 
@@ -44,10 +48,11 @@ class Tokenizer:
 
     @cached_property
     def control_ids(self) -> frozenset[int]:
-        """The special tokens that text must not turn into. GPT-2's unknown token is also its EOS."""
+        """The special ids that text must not produce: all but the unknown token, unless it is EOS (GPT-2)."""
         return self.special_ids - ({self.stock.unk_token_id} - {self.stock.eos_token_id})
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of `ids`, without special tokens or surrounding whitespace."""
         text = self.stock.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return text.strip()
 

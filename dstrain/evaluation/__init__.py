@@ -1,1 +1,1 @@
-"""Scores for a model's predictions."""
+"""Metrics, few-shot prompts, rank classification and score summaries, for `evaluate` and validation."""

@@ -1,4 +1,4 @@
-"""What a model made of each row, and any metric over such answers."""
+"""`Answer`, a model's output for one row, and the scoring of answers by text or by likelihood."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -12,24 +12,31 @@ from dstrain.errors import UserError
 from dstrain.evaluation import metrics
 
 Likelihood = tuple[float, NonNegativeInt]
-"""A text's summed log-probability, and the tokens in that sum."""
+"""A text's summed log-probability, and the number of tokens in that sum."""
 
 
 class Answer(BaseModel):
-    """Its fields are saved beside the row's own. Only those that the metrics need are filled."""
+    """A model's output for one row. Only the fields that the metrics need are filled.
+
+    A predictions file holds these fields beside the row's own.
+    """
 
     prediction: str | None = None
+    """The generated text or, if only the choices were scored, the likeliest choice."""
     steps: tuple[str, ...] = ()
     """The text after each decoding step."""
     response_likelihood: Likelihood | None = None
+    """The likelihood of the row's own response, for `loss`."""
     choice_likelihoods: tuple[Likelihood, ...] = ()
+    """The likelihood of each of the row's choices, for `accuracy` and `accuracy_norm`."""
     prompt_template: str | None = None
+    """The template that the prompt was built from, where templates were given."""
     expert: str | None = None
     """Which of a library's experts answered."""
 
     @classmethod
     def saved_in(cls, example: Example, names: Sequence[str]) -> "Answer":
-        """From a row of a predictions file, which must hold what the metrics `names` need."""
+        """Read the answer from a row of a predictions file, which must hold what the metrics `names` need."""
         fields = needs(names)
         for field in fields:
             if example.row.get(field) is None:
@@ -46,15 +53,17 @@ class Answer(BaseModel):
             ) from None
 
     def beside(self, example: Example) -> dict[str, Any]:
+        """Return the example's raw row with this answer's fields added, as a line of a predictions file."""
         return {**example.row, **self.model_dump(mode="json", exclude_defaults=True)}
 
     def best_choice(self, per_token: bool = False) -> int:
-        """The first of equally likely choices wins."""
+        """Return the index of the likeliest choice, the first in a tie. `per_token` divides by length."""
         scores = [total / max(count, 1) if per_token else total for total, count in self.choice_likelihoods]
         return scores.index(max(scores))
 
 
 def right_choices(example: Example) -> list[int]:
+    """Return the indices of the example's choices that are right. Raises `UserError` if there is none."""
     if not example.choices:
         raise UserError(
             f"{example.origin} has no `choices`, which accuracy needs. Add them, or use exact_match."
@@ -85,15 +94,25 @@ BY_LIKELIHOOD: dict[str, tuple[str, Callable[[Sequence[Answer], Sequence[Example
     "accuracy_norm": ("choice_likelihoods", partial(_accuracy, per_token=True)),
     "loss": ("response_likelihood", _loss),
 }
+"""The metrics that need likelihoods, not text: the `Answer` field that each reads, and its function."""
 
 
 def needs(names: Sequence[str]) -> list[str]:
-    """The fields of an `Answer` that these metrics read. An unknown name is refused."""
+    """Return the fields of `Answer` that the metrics `names` read. An unknown name raises `UserError`.
+
+    Example:
+        >>> needs(["bleu", "chrf", "loss"])
+        ['prediction', 'response_likelihood']
+    """
     metrics.check_metrics(names, BY_LIKELIHOOD)
     return sorted({BY_LIKELIHOOD[name][0] if name in BY_LIKELIHOOD else "prediction" for name in names})
 
 
 def score(names: Iterable[str], answers: Sequence[Answer], examples: Sequence[Example]) -> dict[str, float]:
+    """Compute the metrics `names` over one answer for each example.
+
+    `loss` is the mean negative log-likelihood of a token, in nats. All the others run from 0 to 100.
+    """
     predictions = [answer.prediction or "" for answer in answers]
     return {
         name: BY_LIKELIHOOD[name][1](answers, examples)

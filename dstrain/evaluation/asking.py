@@ -1,4 +1,4 @@
-"""Put rows to a model: let it write, or let it weigh the response and each of the choices."""
+"""Run a model on examples, to generate responses or to score their responses and choices."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -13,7 +13,7 @@ from dstrain.models.network import Network
 
 @torch.no_grad()
 def ask(method: Method, network: Network, request: Request, fields: Collection[str]) -> list[Answer]:
-    """An answer to each example, with these `fields` filled."""
+    """Return an `Answer` for each of the request's examples, with the `fields` that `needs` gave filled."""
     examples, answers = request.examples, [Answer() for _ in request.examples]
     if "response_likelihood" in fields:
         likelihoods = method.log_likelihoods(network, examples, request.batch_tokens)

@@ -46,7 +46,12 @@ def _exact_match(predictions: Sequence[str], references: References) -> float:
 
 
 def final_number(text: str) -> Decimal | None:
-    """The first number after `####`, or without that mark the last one."""
+    """Extract a text's numeric answer: the first number after `####`, or without that mark the last one.
+
+    Example:
+        >>> final_number("3 boxes of 400 make $1,200."), final_number("#### 7, not 8"), final_number("none")
+        (Decimal('1200'), Decimal('7'), None)
+    """
     reasoning, mark, answer = text.replace("−", "-").replace("$", "").partition(_ANSWER_MARK)
     numbers = _NUMBER.findall(answer)[:1] if mark else _NUMBER.findall(reasoning)
     return Decimal(numbers[-1].replace(",", "")) if numbers else None
@@ -78,7 +83,7 @@ METRICS: dict[str, Callable[[Sequence[str], References], float]] = {
 
 
 def check_metrics(names: Iterable[str], more: Iterable[str] = ()) -> None:
-    """`more` are the names that the caller knows besides these."""
+    """Raise `UserError` for a name that is neither in `METRICS` nor among the caller's own, `more`."""
     known = {*METRICS, *more}
     for name in names:
         if name not in known:
@@ -86,9 +91,16 @@ def check_metrics(names: Iterable[str], more: Iterable[str] = ()) -> None:
 
 
 def right_answers(example: Example) -> tuple[str, ...]:
+    """Return the example's references or, if it has none, its response alone."""
     return example.references or (example.response or "",)
 
 
 def score(names: Iterable[str], predictions: Sequence[str], examples: Sequence[Example]) -> dict[str, float]:
+    """Compute the text metrics `names` over one prediction for each example.
+
+    Example:
+        >>> score(["exact_match"], ["4", "7"], [Example("2 + 2?", "4"), Example("3 + 3?", "6")])
+        {'exact_match': 50.0}
+    """
     references = list(map(right_answers, examples))
     return {name: METRICS[name](predictions, references) for name in names}

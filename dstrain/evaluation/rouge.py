@@ -1,4 +1,4 @@
-"""rouge-score, whose own tokenizer drops every letter outside a to z, for any script."""
+"""ROUGE for text in any script. The tokenizer of rouge-score itself drops every letter outside a to z."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -18,7 +18,10 @@ class _AnyScript:
 
 
 def rouge(kind: str, predictions: Sequence[str], references: Sequence[Sequence[str]]) -> float:
-    """The mean over rows of the best F1 over references. English rows get rouge-score's own figure."""
+    """Return the mean over rows of the best F1 among a row's references, from 0 to 100.
+
+    `kind` is "rouge1", "rouge2" or "rougeL". English rows get exactly rouge-score's figure, with stemming.
+    """
     stock, general = RougeScorer([kind], use_stemmer=True), RougeScorer([kind], tokenizer=_AnyScript())
 
     def f1(prediction: str, reference: str) -> float:

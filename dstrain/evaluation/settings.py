@@ -19,29 +19,35 @@ from dstrain.evaluation.summary import category_of, task_of
 
 
 class EvaluationSettings(Settings):
-    """What a model is asked, and how its answers are scored."""
+    """The settings of an evaluation: which rows a model is asked, in what form, and how it is scored."""
 
     data: Source
+    """The rows to evaluate on."""
     metrics: tuple[str, ...] = Field(min_length=1)
+    """The names of the metrics, such as `bleu` or `accuracy`."""
     limit: PositiveInt | None = None
-    """Only the first so many rows."""
+    """Score only this many rows, from the start."""
     templates: tuple[str, ...] = ()
-    """Every row is asked once in each of these forms."""
+    """Prompt templates, such as `Translate: {de}`. Each row is asked once with each; scores are averaged."""
     shots: NonNegativeInt = 0
-    """Solved rows before each prompt."""
+    """The number of few-shot examples before each prompt."""
     shots_from: str | Path | None = None
-    """Where they come from, by default the other rows of `data`."""
+    """The source of the few-shot examples. By default they are other rows of `data`."""
     shot_seed: int = 0
+    """The seed that chooses the few-shot examples."""
     instructions: Instructions | None = None
     """What goes before each instance, in place of the definition alone."""
     per_task: bool = False
+    """Also report each task's scores, and their mean."""
     per_category: bool = False
+    """Also report the scores for each value of the `category` column, and their mean."""
     all_experts: bool = False
     """For a library: also score every expert on every task."""
     output: Path | None = None
-    """Where to save the predictions."""
+    """The JSON Lines file in which to save the predictions."""
 
     def questions(self, template: str | None, purpose: Purpose = "test") -> list[Example]:
+        """Read the examples to ask, with `template`, the instructions, the limit and the shots applied."""
         source = Source.parse(self.data.model_dump() | {"template": template}) if template else self.data
         rows = list(read_examples(source, purpose=purpose))
         if self.instructions:

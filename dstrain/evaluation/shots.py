@@ -1,4 +1,4 @@
-"""k-shot prompts: solved rows as earlier turns, which each method lays out as it does any conversation."""
+"""Build few-shot prompts. The shots become earlier turns, which a method lays out as any conversation."""
 
 import random
 from collections import Counter, defaultdict
@@ -10,7 +10,11 @@ from dstrain.errors import UserError
 
 
 def with_shots(examples: Sequence[Example], pool: Sequence[Example], count: int, seed: int) -> list[Example]:
-    """Each example after `count` rows of its task from `pool`, none of which has its prompt."""
+    """Return each example with `count` solved rows from `pool` added to its history.
+
+    The shots are drawn from the example's own task or, if the pool lacks that task, from the rows without
+    one. An example without a task may draw on the whole pool. No shot has the example's own prompt.
+    """
     by_task = defaultdict(list)
     for shot in pool:
         by_task[shot.task].append(shot)

@@ -17,7 +17,12 @@ Scores = dict[str, float]
 def summarise(
     names: Sequence[str], rows: Sequence[Row], per_task: bool, per_category: bool = False
 ) -> dict[str, Any]:
-    """With several templates, every score is the mean of theirs."""
+    """Compute the metrics `names` over `rows`, and return the scores by metric.
+
+    With several prompt templates, each score is the mean over templates, and the keys `templates` and
+    `spread` are added. `per_task` adds `tasks` and `task_mean`, and `per_category` adds `categories` and
+    `category_mean`.
+    """
     templates = _by_template(names, rows)
     summary: dict[str, Any] = _mean(templates.values())
     if len(templates) > 1:
@@ -33,11 +38,12 @@ def summarise(
 
 
 def by_task(names: Sequence[str], rows: Sequence[Row]) -> dict[str, Scores]:
-    """Rows without a task are one task."""
+    """Return each task's scores. Rows without a task are grouped under ""."""
     return _by_group(names, rows, lambda example: example.task or "")
 
 
 def task_of(example: Example) -> str:
+    """Return the example's task, or raise `UserError` if it has none."""
     if example.task is None:
         raise UserError(
             f"{example.origin} has no `task`, which --per-task needs. "
@@ -47,6 +53,7 @@ def task_of(example: Example) -> str:
 
 
 def category_of(example: Example) -> str:
+    """Return the `category` column of the example's row, or raise `UserError` if it is blank."""
     category = lookup(example.row, "category")
     if is_blank(category):
         raise UserError(f"{example.origin} has no `category`, which --per-category needs.")

@@ -1,1 +1,1 @@
-"""A library of experts on one base model (Jang et al., 2023): train, retrieve and merge them."""
+"""Libraries of experts on one base model (Jang et al., 2023): storage, training, retrieval, merging."""

@@ -16,10 +16,12 @@ from dstrain.extras import require
 _SIGNED_TEXT = "Answer Choices: None, Instance: Which model is this?"
 _SIGNATURE_LENGTH = 16
 _SIGNATURE_TOLERANCE = 0.01
-"""Devices round differently."""
+"""The relative distance within which two signatures are equal, since devices round differently."""
 
 
 class Embedder:
+    """A sentence-transformers model that embeds retrieval keys and queries."""
+
     def __init__(self, name: str, device: str = "cpu") -> None:
         require("retrieval", "Retrieval")
         self.name = anchor(name)
@@ -27,7 +29,10 @@ class Embedder:
 
     @classmethod
     def of(cls, library: Library, name: str | None = None, device: str = "cpu") -> "Embedder":
-        """The one called `name`, by default the library's. It must be the one that made its keys."""
+        """Load the embedder `name` for a library: by default its own, or for a new library `EMBEDDER`.
+
+        Raises `UserError` unless the embedder gives the same vectors as the one that made the library's keys.
+        """
         if not library.exists():
             return cls(name or EMBEDDER, device)
         embedder = cls(name or library.manifest.embedder.name, device)
@@ -35,14 +40,16 @@ class Embedder:
         return embedder
 
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
-        """[texts, width]"""
+        """Return the texts' embeddings in fp32, with the shape [texts, width]."""
         return self._model.encode(list(texts), show_progress_bar=False).astype(np.float32)
 
     @cached_property
     def mark(self) -> EmbedderRecord:
+        """The name and signature by which a library's manifest identifies this embedder."""
         return EmbedderRecord(name=self.name, signature=self([_SIGNED_TEXT])[0, :_SIGNATURE_LENGTH].tolist())
 
     def check(self, library: Library) -> None:
+        """Raise `UserError` unless this embedder's signature matches the one in the library's manifest."""
         theirs = library.manifest.embedder
         ours, expected = np.array(self.mark.signature), np.array(theirs.signature)
         allowed = _SIGNATURE_TOLERANCE * np.linalg.norm(expected)
@@ -53,7 +60,10 @@ class Embedder:
             )
 
     def join(self, library: Library, base: BaseRecord, owner: str) -> None:
-        """Create the library for this embedder and the base of `owner`, or check that it is theirs."""
+        """Create the library with this embedder and `base`, or check that the existing one has both.
+
+        `owner` is the model that `base` belongs to, for the error message.
+        """
         library.create(Manifest(base=base, embedder=self.mark))
         library.check_base(base.fingerprint, owner)
         self.check(library)

@@ -1,7 +1,8 @@
-"""Where a library keeps what.
+"""The on-disk layout of a library of experts, and the operations that read and change it.
 
-It has no index for writers to fight over: an expert is a folder, which appears by one rename and is never
-changed afterwards.
+A library holds `library.json`, a model folder for each expert under `experts/`, and the experts' run folders
+under `runs/`. It has no index for concurrent writers to race for: an expert's folder appears by one rename
+and is never changed afterwards.
 """
 
 import errno
@@ -37,31 +38,44 @@ _KEYS = "keys.safetensors"
 
 
 class BaseRecord(BaseModel):
+    """The identity of a base model: its Hub name or path, its revision and a fingerprint of its weights."""
+
     name: str
     revision: str | None = None
     fingerprint: str
 
 
 class EmbedderRecord(BaseModel):
+    """The identity of the embedder that made a library's retrieval keys."""
+
     name: str
     signature: list[float]
-    """The start of its vector for a fixed text. Unlike a checksum, it also covers pooling and scaling."""
+    """The start of its embedding of a fixed text. Unlike a checksum, this covers pooling and scaling."""
 
 
 class Manifest(BaseModel):
+    """The content of library.json: the base model and the embedder that all the experts share."""
+
     format_version: int = FORMAT_VERSION
     base: BaseRecord
     embedder: EmbedderRecord
 
 
 class Expert(BaseModel):
+    """The description of one expert in a library, as stored in its expert.json."""
+
     format_version: int = FORMAT_VERSION
+    """The version of the file's format. A newer one than this dstrain writes is refused."""
     name: str
+    """The expert's name, usually that of its task. It can be any text."""
     kind: Kind
+    """Whether the expert is a bottleneck adapter, a LoRA adapter or a fully tuned model."""
     keys: int
+    """The number of retrieval keys stored with the expert."""
     examples: int | None = None
-    """How many it trained on, and their fingerprint. Neither is known of one that was added."""
+    """The number of training examples, or None for an expert that `experts add` copied in."""
     data: str | None = None
+    """The fingerprint of the training examples, or None for an expert that `experts add` copied in."""
 
 
 class ExpertExists(UserError):
@@ -70,6 +84,8 @@ class ExpertExists(UserError):
 
 @dataclass(frozen=True)
 class Library:
+    """A folder of experts that share a base model and an embedder. The folder need not exist yet."""
+
     path: Path
 
     def exists(self) -> bool:
@@ -80,17 +96,19 @@ class Library:
         return _read(self.path / LIBRARY_MARKER, Manifest)
 
     def folder(self, name: str) -> Path:
-        """An expert's weights: a model folder like any other."""
+        """Return the path of an expert's weights, which is an ordinary model or adapter folder."""
         return self.path / "experts" / _folder_name(name)
 
     def run(self, name: str) -> RunFolder:
+        """Return the run folder in which an expert is trained."""
         return RunFolder(self.path / "runs" / _folder_name(name))
 
     def has(self, name: str) -> bool:
+        """Return whether the library holds a finished expert of this name."""
         return self.folder(name).is_dir()
 
     def experts(self) -> list[Expert]:
-        """By name, so that nothing depends on the order in which they came."""
+        """Return the finished experts sorted by name, so that nothing depends on when each was added."""
         found = [_read(path / _ABOUT, Expert) for path in self.path.glob("experts/[!.]*") if path.is_dir()]
         if moved := next((expert.name for expert in found if not self.has(expert.name)), None):
             raise UserError(
@@ -99,16 +117,18 @@ class Library:
         return sorted({expert.name: expert for expert in found}.values(), key=lambda expert: expert.name)
 
     def expert(self, name: str) -> Expert:
+        """Return a finished expert's description, or raise `UserError` if there is none of this name."""
         if not self.has(name):
             raise self._no_such(name)
         return _read(self.folder(name) / _ABOUT, Expert)
 
     def unfinished(self) -> list[str]:
-        """The experts whose training has begun."""
+        """Return the names of the experts whose training has begun but not finished."""
         configs = map(read_yaml, self.path.glob("runs/[!.]*/config.yaml"))
         return sorted(name for config in configs for name in config["experts"]["only"] if not self.has(name))
 
     def keys(self, name: str) -> np.ndarray:
+        """Return an expert's retrieval keys, with the shape [keys, embedding width]."""
         path = self.folder(name) / _KEYS
         try:
             return load_file(path)["keys"]
@@ -116,7 +136,7 @@ class Library:
             raise _damaged(path, error) from None
 
     def create(self, manifest: Manifest) -> None:
-        """Unless it exists. Of several writers the first decides, so the caller must check the manifest."""
+        """Create the library unless it exists. The first writer wins, so check `self.manifest` afterwards."""
         self.check_place()
         if self.exists():
             return
@@ -132,6 +152,7 @@ class Library:
             raise UserError(f"{self.path} is not a library, but has a {taken}. Choose another folder.")
 
     def check_base(self, fingerprint: str, owner: str) -> None:
+        """Raise `UserError` unless `fingerprint`, that of the model `owner`'s base, is the library's."""
         if fingerprint != self.manifest.base.fingerprint:
             raise UserError(
                 f"{owner} has another base model than the library {self.path}, whose experts belong to the "
@@ -140,7 +161,12 @@ class Library:
 
     @contextmanager
     def admitting(self, expert: Expert, keys: np.ndarray, scratch: Path | None = None) -> Iterator[Path]:
-        """Yield a name at which to make the model's folder. It joins the library if the block succeeds."""
+        """Add an expert atomically: yield a path at which the caller must create the model's folder.
+
+        If the block succeeds, the keys and the description are written there and the folder is renamed into
+        the library. If the name has been taken by then, `ExpertExists` is raised. `scratch` is where the
+        folder is built, by default beside the other experts; it must be on the same file system.
+        """
         folder = self.folder(expert.name)
         partial = atomic.partial_path((scratch or folder.parent) / folder.name)
         try:
@@ -160,10 +186,14 @@ class Library:
             atomic.remove(partial)
 
     def taken(self, name: str) -> ExpertExists:
+        """Return, without raising it, the error that says the library already has the expert `name`."""
         return ExpertExists(f"{self.path} already has an expert {name!r}. Remove it, or choose another name.")
 
     def remove(self, *names: str) -> None:
-        """Their runs go too, so that training begins anew. If one name is wrong, none is removed."""
+        """Delete experts and their runs. If one is unknown or still in training, none is deleted.
+
+        The runs go too, so that training such an expert again begins anew.
+        """
         for name in names:
             if not (self.has(name) or self.run(name).path.exists()):
                 raise self._no_such(name)
@@ -182,11 +212,12 @@ class Library:
 
 
 def library_at(path: str | Path) -> Library:
-    """Whether or not there is one."""
+    """Return the `Library` at `path`, without checking that one exists there."""
     return Library(Path(path).expanduser().absolute())
 
 
 def open_library(path: str | Path) -> Library:
+    """Return the existing library at `path`. Raises `UserError` if it is missing, damaged or too new."""
     library = library_at(path)
     if not library.exists():
         raise UserError(f"{path} is not a library of experts. Give the `output` of `dstrain experts train`.")
@@ -195,7 +226,7 @@ def open_library(path: str | Path) -> Library:
 
 
 def _folder_name(name: str) -> str:
-    """A name is any text. Its digest keeps apart those that look alike here, or to the file system."""
+    """Make a safe folder name of any text. A digest separates names that would otherwise collide."""
     readable = re.sub(r"[^A-Za-z0-9]+", "_", name)[:48].strip("_") or "expert"
     return f"{readable}-{xxhash.xxh3_64_hexdigest(name.encode(errors='surrogatepass'))[:12]}"
 

@@ -27,10 +27,21 @@ log = logging.getLogger(__name__)
 
 
 class Merger:
-    """Every mismatch among the experts is refused when this is made. It reads no tensor whole."""
+    """Merges experts of one kind and one base model, with any weights, without loading a whole model.
+
+    Full models merge as the base plus the weighted sum of their task vectors, LoRA adapters as the weighted
+    sum of their updates, and bottleneck adapters as their weighted mean. The constructor refuses every
+    mismatch among the experts, and reads no tensor whole.
+    """
 
     def __init__(self, names: Sequence[str], base: str | None, needs_base: bool) -> None:
-        """Whole models whose weights add up to 1 do without their base, unless one is given."""
+        """Open the experts and check that they can be merged.
+
+        Args:
+            names: The experts' folders or Hub names.
+            base: The model that they were tuned from, or None for the one that they name.
+            needs_base: Whether the weights may not add up to 1. Only then do full models need their base.
+        """
         self.experts = list(map(StoredModel.named, names))
         first = self.experts[0]
         self.kind, self.architecture = first.kind, load_architecture(first.name)
@@ -51,7 +62,10 @@ class Merger:
             check_alike(expert.name, weights, first.name, self._wholes[0])
 
     def effective(self, weights: Sequence[float]) -> list[float]:
-        """The weights as they count. Bottlenecks have no task vector, so theirs are the shares of a mean."""
+        """Validate the weights and return them as they apply: for bottlenecks, scaled to add up to 1.
+
+        Bottlenecks have no task vector, so their weights are the shares of a mean.
+        """
         total = math.fsum(weights)
         if (self.kind == "bottleneck" or self._heads) and (min(weights) < 0 or not total):
             what = "Bottleneck adapters" if self.kind == "bottleneck" else "These models' heads"
@@ -59,13 +73,17 @@ class Merger:
         return [weight / total for weight in weights] if self.kind == "bottleneck" else list(weights)
 
     def adapter(self, weights: Sequence[float]) -> Adapter:
+        """Return the merged adapter. The experts must be adapters."""
         if self.kind == "lora":
             return lora_sum([cast(Lora, expert.adapter) for expert in self.experts], weights)
         adapters = [cast(Bottlenecks, expert.adapter) for expert in self.experts]
         return Bottlenecks(mean([adapter.tensors for adapter in adapters], weights), adapters[0].config)
 
     def outside_adapter(self, weights: Sequence[float]) -> TensorSource:
-        """Under a network's names: a whole model's weights, and a method's own heads."""
+        """Return the merged tensors that are in no adapter: a full model's weights, and a method's heads.
+
+        They are named as in a `Network`, and computed only when they are read.
+        """
         heads = [mean(self._heads, weights)] if self._heads else []
         if not self._wholes:
             return Overlay(*heads)
@@ -76,6 +94,11 @@ class Merger:
         return Overlay(WeightedSum(self._wholes, weights), *heads)
 
     def write(self, folder: Path, weights: Sequence[float], dtype: str | None) -> None:
+        """Write the merged model or adapter to `folder`.
+
+        `dtype` is "fp32", "bf16" or "fp16". None means the first expert's for a model, and fp32 for an
+        adapter.
+        """
         info, others = self._export_info(weights), self.outside_adapter(weights)
         if self.kind == "full":
             stored = self.architecture.config.dtype or torch.float32
@@ -95,7 +118,7 @@ class Merger:
         )
 
     def _export_info(self, weights: Sequence[float]) -> ExportInfo:
-        """The merge decodes as the first expert does."""
+        """Return the merge's export metadata, with the first expert's method and decoding settings."""
         first, base = self.experts[0], self.pretrained.base if self.pretrained else None
         values = {
             "method": UNTUNED[self.architecture.family],
@@ -143,12 +166,12 @@ def _check_same(what: str, values: dict[str, str | None]) -> None:
 
 
 def _vocabulary(architecture: Architecture) -> str:
-    """A digest, so that one tokenizer at a time is in memory."""
+    """Return a digest of the vocabulary, so that only one tokenizer at a time is in memory."""
     return xxhash.xxh3_128_hexdigest(ascii(sorted(architecture.tokenizer.stock.get_vocab().items())).encode())
 
 
 def _heads(experts: list[StoredModel]) -> list[TensorSource]:
-    """Each expert's, or none. A base has no such heads, so they have no task vector."""
+    """Return each expert's method heads, or []. The base lacks them, so they have no task vector."""
     heads = [saved_heads(fetch_metadata(expert.name)) or Overlay() for expert in experts]
     for expert, own in zip(experts, heads, strict=True):
         check_alike(expert.name, own, experts[0].name, heads[0])

@@ -1,20 +1,36 @@
-"""How retrieval compares with the best single expert, and with the best expert for each task."""
+"""Compare retrieval with the best single expert, and with an oracle that picks each task's best expert."""
 
 from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
 TaskScores = Mapping[str, Mapping[str, float]]
-"""By task, then by metric."""
+"""Scores by task, then by metric."""
 
 
 def cost_of(metric: str, score: float) -> float:
-    """Lower is better."""
+    """Turn a metric's score into a cost, for which lower is better: the loss as it is, any other negated."""
     return score if metric == "loss" else -score
 
 
 def compare(retrieved: TaskScores, experts: Mapping[str, TaskScores]) -> dict[str, Any]:
-    """Each figure is a mean over tasks, and each metric chooses its own best experts."""
+    """Compare retrieval with the best single expert and the oracle. Each metric chooses its own best.
+
+    Args:
+        retrieved: The scores of the experts that retrieval chose.
+        experts: Every expert's scores on the same tasks, by the expert's name.
+
+    Returns:
+        `retrieved`, `best_single` and `oracle`, each a mean over tasks by metric; `best_expert`, the name
+            behind `best_single`; and `experts` as given.
+
+    Example:
+        >>> a = {"x": {"bleu": 30}, "y": {"bleu": 10}}
+        >>> b = {"x": {"bleu": 0}, "y": {"bleu": 20}}
+        >>> report = compare(retrieved=b, experts={"a": a, "b": b})
+        >>> [report[key]["bleu"] for key in ("retrieved", "best_single", "best_expert", "oracle")]
+        [10.0, 20.0, 'a', 25.0]
+    """
     report: dict[str, Any] = {"retrieved": {}, "best_single": {}, "best_expert": {}, "oracle": {}}
     for metric in next(iter(retrieved.values())):
         table = {name: [scores[task][metric] for task in retrieved] for name, scores in experts.items()}

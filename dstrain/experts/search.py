@@ -1,4 +1,4 @@
-"""Search the weights of a merge. A trial is a pass over the validation data, so there are few."""
+"""Search for the best weights of a merge, in few trials, since each is a pass over the validation data."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -11,6 +11,8 @@ _LAST_STEP = 1 / 32
 
 
 class SearchResult(NamedTuple):
+    """The best weights that a search found, their cost, and the number of sets of weights that it tried."""
+
     weights: Weights
     cost: float
     trials: int
@@ -19,9 +21,20 @@ class SearchResult(NamedTuple):
 def search(
     cost: Callable[[Weights], float], count: int, trials: int, as_shares: bool = False
 ) -> SearchResult:
-    """The non-negative weights of the lowest cost that a compass search meets, from the best usual choice.
+    """Find non-negative merge weights of low cost by compass search.
 
-    With `as_shares` they add up to 1.
+    The search starts from the best of the uniform mean, each expert alone and the plain sum. It then moves
+    one weight at a time, and halves its step whenever no move helps.
+
+    Args:
+        cost: Evaluates a set of weights; lower is better.
+        count: The number of experts.
+        trials: The most calls of `cost`.
+        as_shares: Whether the weights must add up to 1.
+
+    Example:
+        >>> search(lambda w: abs(w[0] - 0.75) + abs(w[1] - 0.25), count=2, trials=40).weights
+        (0.75, 0.25)
     """
     tried: dict[Weights, float] = {}
 

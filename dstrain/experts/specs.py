@@ -20,7 +20,10 @@ from dstrain.training.spec import RunSpec, build_run_spec
 
 
 class ExpertSpecs:
-    """What each expert will train on. It needs only the model's config and tokenizer."""
+    """The `RunSpec` of each expert in a config, built from only the model's config and tokenizer.
+
+    `whole` is the spec over all the data, and `names` lists the experts to train.
+    """
 
     def __init__(self, config: Config) -> None:
         self.settings = config.experts or ExpertsConfig()
@@ -37,13 +40,14 @@ class ExpertSpecs:
             raise UserError(f"experts.only: the data has no rows for {unknown[0]!r}. {hint}")
 
     def base(self) -> BaseRecord:
+        """Return the identity of the base model. This fetches its weight files, for their fingerprint."""
         model = self.whole.config.model
         files = base_files(model)
         assert files
         return BaseRecord(**whole_model(model.name, model.revision)._asdict(), fingerprint=files.fingerprint)
 
     def spec(self, name: str) -> RunSpec:
-        """A run of the expert's own. Which other experts there are changes nothing in it."""
+        """Return the spec of one expert's run, which does not depend on what other experts there are."""
         own = {
             "output": str(self.library.run(name).path),
             "experts": self.settings.model_copy(update={"only": (name,)}),
@@ -71,7 +75,7 @@ def _check_method(method: Method) -> None:
 
 
 def _grouped(config: Config, column: str | None) -> Config:
-    """The config in which `column` names each row's task."""
+    """Return a copy of the config in which `column` names each row's task."""
     if column is None:
         return config
     values = config.data.model_dump(mode="json")

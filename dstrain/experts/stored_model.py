@@ -1,4 +1,4 @@
-"""A model that is to be added or merged: what kind it is, and which base it belongs to."""
+"""Inspect a saved model or adapter that is to be added to a library or merged, and its base model."""
 
 import shutil
 from dataclasses import dataclass
@@ -34,13 +34,14 @@ _MODEL_FILES = (
 
 @dataclass(frozen=True)
 class PretrainedBase:
-    """A base model, with its weights unread."""
+    """A base model's identity, and its network on the meta device with its weights not yet read."""
 
     base: BaseRecord
     meta_model: MetaModel
 
     @classmethod
     def named(cls, name: str, revision: str | None = None) -> "PretrainedBase":
+        """Open the model at a folder or a Hub name. An adapter is refused."""
         if is_adapter(fetch_metadata(name, revision)):
             raise UserError(f"{name} is an adapter, and a base must be a whole model.")
         files = open_weights(name, revision)
@@ -49,19 +50,23 @@ class PretrainedBase:
 
     @property
     def model(self) -> Any:
-        """The weightless transformers model."""
+        """The transformers model, on the meta device."""
         return self.meta_model.network.model
 
 
 @dataclass(frozen=True)
 class StoredModel:
+    """A full model or an adapter in a folder or on the Hub, with its weights not yet read."""
+
     name: str
     info: ExportInfo | None
-    """None unless dstrain exported it."""
+    """The export's metadata, or None if dstrain did not export the model."""
     adapter: Adapter | None
+    """The adapter, or None for a full model."""
 
     @classmethod
     def named(cls, name: str) -> "StoredModel":
+        """Open the model or adapter at a folder or a Hub name."""
         folder = fetch_metadata(name)
         return cls(name, read_export_info(folder), saved_adapter(folder, name))
 
@@ -70,7 +75,7 @@ class StoredModel:
         return "full" if self.adapter is None else "lora" if isinstance(self.adapter, Lora) else "bottleneck"
 
     def own_base(self) -> PretrainedBase | None:
-        """The base that it names, if it names one."""
+        """Open the base model that this model's metadata names, or return None if it names none."""
         if self.adapter:
             return PretrainedBase.named(*whole_model(self.name))
         if not (self.info and self.info.base_fingerprint):
@@ -81,18 +86,18 @@ class StoredModel:
             raise UserError(f"{self.name} needs its base model. {error} Give it with --base.") from None
 
     def base_fingerprint(self) -> str | None:
-        """That of the weights which it was trained from. A whole model from elsewhere does not tell."""
+        """Return the fingerprint of the base's weights, or None for a full model that does not record it."""
         if self.info and self.info.base_fingerprint:
             return self.info.base_fingerprint
         return open_weights(self.name).fingerprint if self.adapter else None
 
     def whole_weights(self) -> TensorSource:
-        """Those of a whole model, under a network's names, and without a method's heads."""
+        """Return a full model's weights, named as in a `Network` and without a method's heads."""
         files = open_weights(self.name)
         return build_meta_model(load_architecture(self.name), files, dict).weights
 
     def check_on(self, pretrained: PretrainedBase) -> None:
-        """Refuse a model that was not made from this base."""
+        """Raise `UserError` if this model records another base than `pretrained`, or does not fit it."""
         if self.base_fingerprint() not in (None, pretrained.base.fingerprint):
             raise UserError(
                 f"{self.name} was trained from another base model than {pretrained.base.name}: "
@@ -121,6 +126,7 @@ class StoredModel:
 
 
 def check_alike(name: str, weights: TensorSource, other_name: str, other: TensorSource) -> None:
+    """Raise `UserError` unless two models have tensors of the same names and shapes."""
     if unlike := sorted(weights.shapes.items() ^ other.shapes.items()):
         key = unlike[0][0]
         ours, theirs = (

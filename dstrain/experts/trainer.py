@@ -1,4 +1,4 @@
-"""Fill a library, on one rank: each expert is a run of the common loop, and all share one engine."""
+"""One rank's part in `dstrain experts train`: each expert is an ordinary run, and all share one engine."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -30,7 +30,16 @@ log = logging.getLogger(__name__)
 def train_on_rank(
     ranks: Ranks, config: dict[str, Any], index: int | None = None, accept_changes: bool = False
 ) -> dict[str, Any]:
-    """What each rank of `dstrain experts train` runs."""
+    """Train the config's missing experts as one rank, and return the `LibraryOutcome` as a dict.
+
+    After a time-limit signal, the Slurm job is requeued.
+
+    Args:
+        ranks: This process's view of the job's ranks.
+        config: The config, as JSON values.
+        index: Train only the expert at this position in `ExpertSpecs.names`, as a job array's task does.
+        accept_changes: Continue an expert's run although its config or data has changed.
+    """
     settings = Config.parse(config)
     specs = ExpertSpecs(settings)
     names = specs.names
@@ -45,16 +54,17 @@ def train_on_rank(
 
 
 class LibraryTrainer:
-    """What the experts' runs share: the data's tokens, the embedder, and the base model in the engine."""
+    """Trains experts one after another, sharing the tokenised data, the embedder and the engine."""
 
     def __init__(self, specs: ExpertSpecs, ranks: Ranks) -> None:
         self.specs, self.library, self.ranks = specs, specs.library, ranks
         self.meta_model = specs.whole.meta_model()
         self.train_module: TrainModule | None = None
         self.embedder: Embedder | None = None
-        """On rank 0, once there is something to train."""
+        """Loaded only on rank 0, and only if there is an expert to train."""
 
     def fill(self, names: Sequence[str], accept_changes: bool) -> LibraryOutcome:
+        """Train the experts `names`, but for those that are finished or that another job is training."""
         outcome, ranks = LibraryOutcome(str(self.library.path)), self.ranks
         ranks.connect(self.specs.whole.config.train.timeout_minutes)
         outcome.skipped = ranks.from_main(lambda: self._open(names))
@@ -105,7 +115,7 @@ class LibraryTrainer:
 
 
 class ExpertTrainer(Trainer):
-    """A run that borrows the school's engine, and whose export is an expert of the library."""
+    """The `Trainer` of one expert. It uses the `LibraryTrainer`'s engine, and exports into the library."""
 
     def __init__(self, name: str, library_trainer: LibraryTrainer) -> None:
         spec = library_trainer.specs.spec(name)
@@ -114,6 +124,7 @@ class ExpertTrainer(Trainer):
 
     @contextmanager
     def claimed_folder(self) -> Iterator[None]:
+        """Claim the run folder, and raise `ExpertExists` if another job has since finished the expert."""
         with super().claimed_folder():
             if self.ranks.from_main(lambda: self.library.has(self.name)):
                 raise self.library.taken(self.name)
@@ -121,6 +132,7 @@ class ExpertTrainer(Trainer):
 
     @contextmanager
     def learning(self, checkpoint: Checkpoint | None) -> Iterator[TrainModule]:
+        """Yield the shared `TrainModule`, which the first expert loads and each later one resets."""
         library_trainer = self.library_trainer
         if library_trainer.train_module:
             reload_train_module(library_trainer.train_module, self.meta_model, checkpoint)
@@ -131,6 +143,10 @@ class ExpertTrainer(Trainer):
         yield library_trainer.train_module
 
     def export(self, step: int) -> None:
+        """Add the checkpoint of `step` to the library with its retrieval keys.
+
+        The run's checkpoints are then deleted, unless `checkpoint.keep_every` or `keep_best` is set.
+        """
         config, train, folder = self.config, self.spec.train, self.folder
         places = sample(len(train), self.library_trainer.specs.settings.keys, config.data.seed)
         assert self.library_trainer.embedder

@@ -1,1 +1,6 @@
-"""What a job will need, worked out or rehearsed without its weights, its data or its cluster."""
+"""Estimates of a job's memory and duration for `dstrain plan`, made without its weights or its cluster.
+
+A `Workload` (the micro-batches) is traced on the meta device into a `Footprint`. With a `Cluster` these make
+a `PlannedJob`, from which `memory` and `duration` compute the `Plan`. A rehearsal can then measure the
+memory.
+"""

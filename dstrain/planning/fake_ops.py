@@ -1,4 +1,4 @@
-"""Operations that take the memory of the real ones, and do none of their arithmetic."""
+"""Fake operators that allocate the memory of the real ones, and do none of their arithmetic."""
 
 import math
 import warnings
@@ -19,7 +19,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 
 @contextmanager
 def fake_matmuls() -> Iterator[None]:
-    """On the CPU, a matmul gives zeros."""
+    """Within the block, make matmuls on the CPU return zeros without computing anything."""
     kernels: dict[str, Callable[..., Tensor]] = {
         "mm": _product,
         "bmm": _product,
@@ -36,7 +36,7 @@ def fake_matmuls() -> Iterator[None]:
 
 @contextmanager
 def fake_meta_values() -> Iterator[None]:
-    """A tensor on the meta device answers 0 where it is asked for its value."""
+    """Within the block, make `.item()` of a tensor on the meta device return 0 instead of raising."""
     with _kernels("Meta", {"_local_scalar_dense": lambda tensor: tensor.new_zeros((), device="cpu").item()}):
         yield
 
@@ -53,7 +53,11 @@ def _kernels(device: str, kernels: Mapping[str, Callable[..., Any]]) -> Iterator
 
 @contextmanager
 def fake_fused_ops(device: str, dtype: torch.dtype = torch.bfloat16) -> Iterator[list[int]]:
-    """Attention and dropout keep what they would on a `cpu` or on `cuda`. Yields each attention's scores."""
+    """Within the block, make attention and dropout save for the backward pass what they would on `device`.
+
+    `device` is "cpu" or "cuda", wherever the tensors really are. The list that is yielded gains the number of
+    attention scores of each call that is made with gradients enabled.
+    """
     unfused, scores = F.scaled_dot_product_attention, []
 
     def attend(

@@ -17,14 +17,18 @@ from dstrain.models.network import Network, VocabularyHead
 
 
 class FlopCounter:
-    """Watches a network's matrices. A row through one costs 2 a weight, and as much for each gradient."""
+    """Counts the useful FLOPs of a network's passes, through forward hooks on its linear layers.
+
+    An input row costs 2 FLOPs for each weight of a layer, and as much again for each of the two gradients (of
+    the input and of the weight) that is needed. Attention is counted from the examples' lengths.
+    """
 
     def __init__(self, method: Method, network: Network) -> None:
         self._method, self._network = method, network
         self._head = network.model.get_output_embeddings()
         self._in_layers = self._in_head = 0.0
         self.head_rows = 0
-        """The positions that have reached the vocabulary head since the last `collect`."""
+        """The number of positions that have reached the vocabulary head since the last `collect`."""
         self._hooks = []
         for module in network.modules():
             if isinstance(module, nn.Linear | Conv1D | VocabularyHead):
@@ -34,11 +38,12 @@ class FlopCounter:
                 self._hooks.append(module.register_forward_pre_hook(count))
 
     def stop_watching(self) -> None:
+        """Remove the hooks from the network."""
         for hook in self._hooks:
             hook.remove()
 
     def collect(self, batches: Sequence[MicroBatch]) -> float:
-        """The operations, forward and backward, of the passes since the last call, which took `batches`."""
+        """Return the forward and backward FLOPs since the last call, whose passes ran on `batches`."""
         method = self._method
         real = [example for batch in batches if not batch.filler for example in batch.examples]
         useful = sum(map(len, real)) / sum(self.positions(batch.examples) for batch in batches)
@@ -52,7 +57,7 @@ class FlopCounter:
         return operations
 
     def positions(self, examples: Sequence[Tokens]) -> int:
-        """The positions that the layers run on for a micro-batch's examples, padding included."""
+        """Return the number of positions that the layers run on for a micro-batch, padding included."""
         if self._network.packs:
             return sum(map(len, examples))
         if self._method.architecture.family == "causal":
@@ -75,7 +80,7 @@ class FlopCounter:
             self._in_layers += operations
 
     def _in_attention(self, examples: Sequence[Tokens]) -> float:
-        """Two products for each query and key that it sees, and two more for each in the backward pass."""
+        """Return attention's FLOPs: two products for each attended query-key pair, and four more backward."""
         config = self._method.architecture.config
         head_width = getattr(config, "head_dim", None)
         width = config.num_attention_heads * head_width if head_width else config.hidden_size

@@ -1,4 +1,4 @@
-"""What one micro-batch keeps, gathers and computes, found by running the method's loss on shapes alone."""
+"""Trace a method's loss on the meta device, for a micro-batch's activation memory, all-gathers and FLOPs."""
 
 import itertools
 from dataclasses import dataclass, field, replace
@@ -20,29 +20,35 @@ from dstrain.planning.synthetic import synthetic_meta_model
 from dstrain.planning.workload import Workload
 
 _USUAL_WIDTHS_KEPT = 24
-"""For each token, a Transformer layer keeps about so many vectors as wide as the model."""
+"""For each token, a Transformer layer saves about this many vectors of the model's hidden size."""
 _USUAL_CALLS = 70
+"""A Transformer layer's forward pass calls about this many operators."""
 
 
 @dataclass(frozen=True)
 class Weights:
-    """Counts of elements."""
+    """The sizes of a network's parameters, as numbers of elements."""
 
     of_model: int
+    """The parameters of the language model alone."""
     total: int
-    """With the method's heads."""
+    """All parameters, with the method's heads."""
     trained: int
     largest: int
+    """The largest single weight, usually the embedding matrix."""
     largest_trained: int
     layer: int
-    """Of the largest unit of several weights."""
+    """The largest group of more than two weights that is all-gathered as a unit, usually a layer."""
     vocabulary: int
+    """The number of rows of the vocabulary head."""
     head: int
+    """The weight of the vocabulary head."""
     head_is_trained: bool
     head_is_tied: bool
 
     @classmethod
     def of(cls, network: Network) -> "Weights":
+        """Count a network's parameters. They must not be sharded yet."""
         weights = network.weights().values()
         trained = [weight.numel() for weight in weights if weight.requires_grad]
         units = gather_units(network).values()
@@ -63,31 +69,39 @@ class Weights:
 
 @dataclass
 class Footprint:
-    """Of the fullest micro-batch."""
+    """The activation memory, all-gathers and FLOPs of a job's fullest micro-batch."""
 
     weights: Weights
     tokens: int
+    """The micro-batch's tokens, counted as for `train.micro_batch_tokens`."""
     packs: bool
-    """False on the plain path, where logits are whole."""
+    """Whether the network packs examples. If not, it pads them and holds all their logits at once."""
     scored: int = 0
+    """The number of positions that reach the vocabulary head."""
     operations: float = 0
+    """The useful FLOPs of the forward and backward passes."""
     gathers: list[int] = field(default_factory=list)
-    """The elements of each unit that the forward and backward passes ask for, each time that they do."""
+    """The size, in elements, of each unit of weights that the forward and backward passes need, in order."""
     calls: int = 0
-    """The operators of the forward pass."""
+    """The number of operator calls in the forward pass."""
     scores: int = 0
-    """The elements of all attention matrices."""
+    """The number of elements in all attention matrices."""
     kept: int = 0
-    """The bytes saved for the backward pass."""
+    """The activation memory: the bytes saved for the backward pass."""
     layers: list[int] = field(default_factory=list)
-    """The share of `kept` that each layer has, which gradient checkpointing gives up."""
+    """The bytes of `kept` that belong to each layer, which gradient checkpointing frees."""
     layer_inputs: int = 0
-    """The bytes that gradient checkpointing keeps instead."""
+    """The bytes of the layers' inputs, which gradient checkpointing keeps instead."""
     obstacle: str | None = None
-    """Why the loss could not run on shapes alone, so that all this is a guess."""
+    """The error that stopped the trace, if one did. The figures are then rough guesses."""
 
 
 def trace(workload: Workload, dtype: torch.dtype, device: str) -> Footprint:
+    """Run the loss of the workload's fullest micro-batch on the meta device, and return its footprint.
+
+    `device`, "cpu" or "cuda", is where the job would run. If the loss raises, the footprint is guessed from
+    the model's sizes, and `obstacle` says why.
+    """
     spec, meta_model = workload.spec, synthetic_meta_model(workload.spec)
     network = meta_model.network
     if spec.config.model.trim_vocab:

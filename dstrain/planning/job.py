@@ -1,4 +1,4 @@
-"""A config on a cluster: all that the estimates are made from."""
+"""`PlannedJob`, a config on a cluster, which is the input of the memory and duration estimates."""
 
 import math
 import re
@@ -22,16 +22,20 @@ USUAL_GPU_BYTES = 80 * GIB
 
 @dataclass(frozen=True)
 class Cluster:
+    """The nodes, ranks and memory that a job would run on."""
+
     nodes: int
     ranks_per_node: int
     device: str
     """`cuda` or `cpu`."""
     rank_bytes: int
+    """The memory available to a rank: its GPU's, or its share of the node's."""
     node_bytes: int | None = None
+    """The host memory of a node, or None if it was not stated."""
 
     @classmethod
     def of(cls, site: Site) -> "Cluster":
-        """What the site leaves open is taken from this machine."""
+        """Describe a site's cluster. A rank's memory defaults to this machine's, or to an 80 GiB GPU."""
         node_bytes = _slurm_bytes(site.mem)
         if site.gpu_memory:
             rank_bytes = int(site.gpu_memory * GIB)
@@ -48,12 +52,16 @@ class Cluster:
         return self.nodes * self.ranks_per_node
 
     def precision(self, wanted: str) -> str:
+        """Resolve `train.precision`: "auto" is bf16 on GPUs and fp32 on CPUs."""
         return wanted if wanted != "auto" else "bf16" if self.device == "cuda" else "fp32"
 
 
 @dataclass(frozen=True)
 class PlannedJob:
-    """`config` and `cluster` may be replaced by ones with smaller micro-batches than were traced."""
+    """A config on a cluster, with the workload and the traced footprint that estimates are made from.
+
+    `config` and `cluster` may be replaced without a new trace, if the micro-batches become no larger.
+    """
 
     config: Config
     cluster: Cluster
@@ -62,6 +70,7 @@ class PlannedJob:
 
     @classmethod
     def of(cls, workload: Workload, cluster: Cluster) -> "PlannedJob":
+        """Trace the workload in the precision that it would have on the cluster."""
         config = workload.spec.config
         dtype = DTYPES[cluster.precision(config.train.precision)]
         return cls(config, cluster, workload, trace(workload, dtype, cluster.device))
@@ -72,6 +81,7 @@ class PlannedJob:
 
     @property
     def element_bytes(self) -> int:
+        """The bytes of one weight or activation in the job's precision."""
         return DTYPES[self.precision].itemsize
 
     @cached_property
@@ -89,29 +99,30 @@ class PlannedJob:
 
     @property
     def reduced_bytes(self) -> int:
-        """Of a gradient's element, as it is summed over the ranks."""
+        """The bytes of one gradient element while it is summed over the ranks."""
         return DTYPES[self.buffers.reduced_in].itemsize
 
     @property
     def gathers(self) -> list[int]:
-        """The elements of each of a micro-batch's gathers."""
+        """The size, in elements, of each all-gather of a micro-batch."""
         if self.is_resident or (self.cluster.ranks == 1 and not self.offloads("param")):
             return []
         persistent = self.buffers.persistent
         return [size for size in self.footprint.gathers if size > persistent]
 
     def offloads(self, what: str) -> bool:
-        """`what` is `param` or `optimizer`. A CPU has nowhere to offload to."""
+        """Return whether "param" or "optimizer" state is offloaded from a GPU to its host."""
         place = (self.zero.get(f"offload_{what}") or {}).get("device")
         return place == "cpu" and self.cluster.device == "cuda"
 
     @property
     def is_resident(self) -> bool:
+        """Whether every weight stays gathered on every rank, as with `zero3_resident`."""
         return self.buffers.persistent >= self.footprint.weights.largest
 
     @property
     def tokens(self) -> int:
-        """In the fullest micro-batch."""
+        """The tokens in the fullest micro-batch under the current `config` and `cluster`."""
         longest = self.workload.longest
         share = math.ceil(self.workload.step_tokens / self.cluster.ranks) + longest
         return min(self.footprint.tokens, max(longest, min(self.config.train.micro_batch_tokens, share)))

@@ -1,4 +1,4 @@
-"""A rank's memory at its peak, by part."""
+"""Estimate a rank's peak memory by part, and a node's host memory."""
 
 import itertools
 import math
@@ -9,38 +9,46 @@ from dstrain.methods.base import Sizes
 from dstrain.planning.job import GIB, PlannedJob
 
 RUNTIME_BYTES = {"cuda": int(1.5 * GIB), "cpu": int(0.7 * GIB)}
-"""On a GPU the CUDA context and the buffers of NCCL and cuBLAS; on a CPU, Python and its libraries."""
+"""A rank's fixed overhead: the CUDA context and NCCL's and cuBLAS's buffers, or Python and its libraries."""
 
 _HOST_BYTES_OF_GPU_RANK = 3 * GIB
 _SLACK = {"cuda": 0.1, "cpu": 0.5}
-"""What the allocator loses between the tensors that come and go, as a share of them. A CPU rank never trims
-its heap, and a large tensor seldom fits a gap in it."""
+"""What the allocator loses to fragmentation, as a share of the transient tensors.
+
+A CPU rank never trims its heap, and a large tensor seldom fits a gap in it.
+"""
 _BYTES_A_TOKEN = 1600
-"""Of a tokenizer, for each entry of its vocabulary."""
+"""A tokenizer's memory for each entry of its vocabulary."""
 _SCORED_MARGIN = 1.5
-"""Another micro-batch may score so many times the tokens of the one that was traced."""
+"""Another micro-batch may score this many times as many tokens as the one that was traced."""
 _FP32 = 4
 
 
 @dataclass(frozen=True)
 class Memory:
+    """The estimated peak memory of a job, in bytes."""
+
     parts: dict[str, int]
-    """The bytes on a rank's device."""
+    """The bytes on a rank's device, by what they hold, such as "weights" or "activations"."""
     offloaded: int
+    """The bytes that a rank offloads to its host."""
     host: int
-    """The bytes of a node's own memory."""
+    """The host memory of a node, for all its ranks and with room to save and export."""
 
     @property
     def total(self) -> int:
+        """The peak on a rank's device."""
         return sum(self.parts.values())
 
 
 def fits(job: PlannedJob) -> bool:
+    """Return whether the estimate is within a rank's memory, and within a node's if that is known."""
     memory = estimate_memory(job)
     return memory.total <= job.cluster.rank_bytes and memory.host <= (job.cluster.node_bytes or math.inf)
 
 
 def estimate_memory(job: PlannedJob) -> Memory:
+    """Estimate a job's peak memory from its footprint, its DeepSpeed config and its number of ranks."""
     weights, cluster = job.footprint.weights, job.cluster
     lasting, offloaded = _lasting(job)
     passing = _passing(job)
@@ -61,11 +69,12 @@ def estimate_memory(job: PlannedJob) -> Memory:
 
 
 def checkpoint_bytes(job: PlannedJob) -> int:
+    """Return the size of one checkpoint, over all ranks."""
     return 3 * _FP32 * job.footprint.weights.trained  # the weights, and Adam's two moments
 
 
 def _lasting(job: PlannedJob) -> tuple[dict[str, float], float]:
-    """The shards on the device, and the bytes of those that are on the host."""
+    """Return the bytes of a rank's shards: those on the device by part, and the total offloaded."""
     weights, ranks = job.footprint.weights, job.cluster.ranks
     own_weights = job.element_bytes * weights.total / ranks
     gradients = _FP32 * weights.trained / ranks
@@ -83,7 +92,7 @@ def _lasting(job: PlannedJob) -> tuple[dict[str, float], float]:
 
 
 def _passing(job: PlannedJob) -> dict[str, float]:
-    """What a micro-batch holds as it computes its loss, and by how much any later moment needs more."""
+    """Return the transient bytes at the loss by part, and by how much the backward pass exceeds them."""
     weights, size = job.footprint.weights, job.element_bytes
     activations, layer = _activations(job)
     largest, ahead = _gathered(job)
@@ -106,13 +115,13 @@ def _passing(job: PlannedJob) -> dict[str, float]:
 
 
 def _buckets(job: PlannedJob) -> float:
-    """Gradients that wait for their reduction, and those in it."""
+    """Return the bytes of the gradients that await reduction, and of those being reduced."""
     bucket = min(job.buffers.reduce_bucket, job.footprint.weights.trained) * (job.cluster.ranks > 1)
     return (job.element_bytes + job.reduced_bytes) * bucket
 
 
 def _gathered(job: PlannedJob) -> tuple[float, float]:
-    """The largest weight, and the others that are whole beside it."""
+    """Return the bytes of the largest weight, and of the others that are gathered at the same time."""
     weights, size, buffers = job.footprint.weights, job.element_bytes, job.buffers
     if job.cluster.ranks == 1 and not job.offloads("param"):
         return 0, 0  # a lone rank's shards are the weights
@@ -123,7 +132,7 @@ def _gathered(job: PlannedJob) -> tuple[float, float]:
 
 
 def _fetched_during_the_loss(job: PlannedJob) -> int:
-    """The units that follow the head: one, and as many more as the prefetch bucket holds."""
+    """Return the elements prefetched after the head: one unit, and as many more as the bucket holds."""
     room, head = min(job.buffers.prefetch, job.buffers.max_live), job.footprint.weights.head
     following = list(itertools.takewhile(lambda size: size < head, reversed(job.gathers)))[::-1]
     totals = list(itertools.accumulate(following)) or [job.footprint.weights.layer]
@@ -131,7 +140,7 @@ def _fetched_during_the_loss(job: PlannedJob) -> int:
 
 
 def _activations(job: PlannedJob) -> tuple[float, float]:
-    """All that is kept for the backward pass, and the share of the largest layer."""
+    """Return the bytes of activation memory, and the largest layer's part of them."""
     footprint = job.footprint
     kept, layer = footprint.kept, max(footprint.layers, default=0)
     if job.config.train.gradient_checkpointing:
@@ -140,7 +149,7 @@ def _activations(job: PlannedJob) -> tuple[float, float]:
 
 
 def _loss(job: PlannedJob) -> float:
-    """A chunk of logits, and the head's gradient, which is summed in fp32 if there are several."""
+    """Return the bytes of a chunk of logits and of the head's gradient, which several chunks sum in fp32."""
     weights, size = job.footprint.weights, job.element_bytes
     scored = min(job.tokens, _SCORED_MARGIN * job.footprint.scored * _scale(job))
     logits, gradient = size * scored * weights.vocabulary, size * weights.head * weights.head_is_trained

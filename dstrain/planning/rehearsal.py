@@ -1,4 +1,4 @@
-"""Run rank 0 of a large job alone. Its shards have their true sizes, and its collectives move nothing."""
+"""Measure a large job's peak memory by running its rank 0 alone, with true shards and fake collectives."""
 
 import logging
 import os
@@ -33,13 +33,22 @@ log = logging.getLogger(__name__)
 
 
 def with_rehearsal(result: Plan, job: PlannedJob, config: Config, lengths: SyntheticLengths | None) -> Plan:
-    """The plan with a measured peak, which then decides whether the job fits."""
+    """Rehearse the job in a new process, and return the plan with `fits` and `remedies` corrected by it.
+
+    If this machine is too small to tell, the plan gains only a `Rehearsal` that says so.
+
+    Args:
+        result: The plan as estimated.
+        job: The job that `result` was estimated from.
+        config: The user's config. With synthetic data, `job.config` names temporary files instead.
+        lengths: The lengths of synthetic examples, or None to read the config's data.
+    """
     cluster, memory = job.cluster, estimate_memory(job)
     device = "cuda" if cluster.device == "cuda" and torch.cuda.is_available() else "cpu"
     predicted = memory.total
     if device != cluster.device:
         predicted += memory.offloaded + RUNTIME_BYTES[device] - RUNTIME_BYTES[cluster.device]
-        predicted -= memory.parts["allocator"]  # a stand-in gives freed memory back at once
+        predicted -= memory.parts["allocator"]  # a CPU that simulates a GPU returns freed memory at once
     here = torch.cuda.get_device_properties(0).total_memory if device == "cuda" else None
     advice = "Rehearse on a larger device, or with a lower train.micro_batch_tokens."
     if device == "cpu" and predicted > (free := psutil.virtual_memory().available):
@@ -66,10 +75,10 @@ def with_rehearsal(result: Plan, job: PlannedJob, config: Config, lengths: Synth
 def rehearse_on_rank(
     ranks: Ranks, config: dict[str, Any], size: int, device: str, lengths: dict[str, Any] | None
 ) -> int | None:
-    """None if the device is too small."""
+    """Run `rehearse` in a worker process, on JSON arguments. Returns None if it runs out of memory."""
     if device == "cpu":
         ranks.device = torch.device("cpu")
-    logging.getLogger("dstrain").setLevel(logging.ERROR)  # planning has said it all
+    logging.getLogger("dstrain").setLevel(logging.ERROR)  # planning has already logged the same messages
     with workload_of(
         Config.parse(config), size, SyntheticLengths(**lengths) if lengths else None
     ) as workload:
@@ -80,7 +89,14 @@ def rehearse_on_rank(
 
 
 def rehearse(workload: Workload, size: int, device: str, alone: Ranks) -> int:
-    """The peak memory of this process, as it stands in for a rank on a `device`, one of `size`."""
+    """Take two training steps as rank 0 of a larger job, and return this process's peak memory in bytes.
+
+    Args:
+        workload: Supplies the run's spec and its fullest micro-batch.
+        size: The number of ranks in the real job.
+        device: The real job's device, "cpu" or "cuda". A CPU can simulate a GPU.
+        alone: The ranks of this one-process launch, not yet connected.
+    """
     ranks = _among_absent_ranks(alone, size)
     spec = workload.spec
     # The engine learns the order of the layers in the first pass, and fetches ahead from the second on.

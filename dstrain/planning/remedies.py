@@ -1,4 +1,4 @@
-"""For a job that does not fit: the changes after which it would."""
+"""Find the changes to the settings or the number of nodes that would make a job fit in memory."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,13 +13,23 @@ _CHECKPOINTING = "train.gradient_checkpointing=true"
 
 @dataclass(frozen=True)
 class Remedy:
+    """One way to make a job fit in memory."""
+
     overrides: list[str]
+    """The `section.key=value` overrides to apply. There are none if more nodes are enough."""
     nodes: int
+    """The number of nodes to run on, which may be the number that was planned."""
     bytes_per_rank: int
+    """The estimated peak memory of a rank after the change, in bytes."""
 
 
 def remedies(job: PlannedJob) -> list[Remedy]:
-    """None changes what the run learns. Each has the fewest nodes, and then the largest micro-batch."""
+    """Return ways to make the job fit, each with the fewest nodes and then the largest micro-batch.
+
+    The candidates are smaller micro-batches, gradient checkpointing, sharding of resident weights, offloading
+    and more nodes. Dropout's masks depend on the micro-batch size and the number of ranks; nothing else about
+    a step does.
+    """
     checkpointing = [] if job.config.train.gradient_checkpointing else [_CHECKPOINTING]
     sharding = ["deepspeed=zero3"] if job.is_resident else []
     settings = [[], checkpointing, sharding, sharding + checkpointing]

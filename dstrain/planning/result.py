@@ -10,50 +10,82 @@ from dstrain.planning.remedies import Remedy, remedies
 
 @dataclass(frozen=True)
 class Rehearsal:
+    """The result of running rank 0 of a job alone on this machine, to measure its peak memory."""
+
     device: str
-    """Where it ran."""
+    """Where the rehearsal ran, "cpu" or "cuda". A CPU simulates the job's GPU if there is none here."""
     predicted_bytes: int
-    """The plan for that place. A CPU has Python where a GPU has its context, and nowhere to offload to."""
+    """The estimated peak on that device, in bytes.
+
+    For a simulated GPU it differs from the plan's: a CPU has Python's overhead in place of the CUDA context,
+    and nowhere to offload to.
+    """
     peak_bytes: int | None = None
+    """The measured peak in bytes, or None if the rehearsal did not fit on this machine."""
     problem: str | None = None
-    """Why there is no peak."""
+    """Why there is no measured peak, with advice."""
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A job's estimated memory, communication and duration, and whether it fits its cluster."""
+
     model: str
+    """The model's Hub name or folder."""
     parameters: int
-    """Of the language model, without a method's own heads."""
+    """The number of parameters of the language model, without a method's own heads."""
     trained_parameters: int
+    """The number of parameters that are trained, a method's heads included."""
     nodes: int
+    """The number of nodes."""
     ranks: int
+    """The number of ranks over all nodes."""
     device: str
+    """What a rank computes on: "cuda" or "cpu"."""
     precision: str
+    """The precision of weights and activations: "bf16" or "fp32"."""
     memory: dict[str, int]
+    """A rank's peak memory in bytes, by part, such as "weights", "optimiser" and "activations"."""
     bytes_per_rank: int
+    """A rank's peak memory on its device: the sum of `memory`."""
     available_bytes_per_rank: int
+    """The memory that a rank has: its GPU's, or its share of the node's."""
     host_bytes_per_node: int
+    """The host memory that a node needs, for all its ranks and with room to save and export."""
     available_host_bytes_per_node: int | None
+    """The host memory that a node has, or None if `--mem` did not state it."""
     fits: bool
+    """Whether the job fits both limits. A rehearsal's measurement corrects the estimate for this verdict."""
     remedies: list[Remedy]
+    """Ways to make the job fit. The list is empty if the job fits, or if no way was found."""
     checkpoint_bytes: int
+    """The size of one checkpoint on disk."""
     micro_batch_tokens: int
-    """In the fullest micro-batch."""
+    """The tokens in the fullest micro-batch."""
     micro_batches_per_step: float
+    """The mean number of micro-batches that a rank runs in a step."""
     communicated_bytes_per_step: int
-    """Received by each rank."""
+    """The bytes that each rank receives in a step, in all-gathers and gradient reductions."""
     flops_per_step: float
+    """The FLOPs of a step over all ranks, without padding or recomputation."""
     seconds_per_step: float
+    """The duration of a step, at the rates given in `assumptions`."""
     steps: int | None
+    """The run's steps, or None if the examples are synthetic and `train.steps` is not set."""
     hours: float | None
+    """The duration of all steps, without validation or saving. It is None where `steps` is."""
     assumptions: list[str]
+    """Sentences for the user on the data and the rates behind the estimates."""
     rehearsal: Rehearsal | None = None
+    """The measured peak memory, if a rehearsal was asked for."""
     host_seconds_per_step: float = 0.0
-    """What Python takes to issue a step. On GPUs it goes on beside the arithmetic."""
+    """The time that Python takes to issue a step's work. On GPUs it overlaps with the arithmetic."""
     gathers_per_micro_batch: int = 0
+    """The number of all-gathers of weights in a micro-batch's forward and backward passes."""
 
 
 def plan_of(job: PlannedJob, model: str, rates: Rates) -> Plan:
+    """Estimate a job's plan. `model` is the name to report: a synthetic job's config has another."""
     cluster, workload, weights = job.cluster, job.workload, job.footprint.weights
     memory, seconds = estimate_memory(job), step_seconds(job, rates)
     return Plan(

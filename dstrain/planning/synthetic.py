@@ -1,4 +1,4 @@
-"""Made-up data, tokenizer and weights, which cost a job the same memory and time as its own."""
+"""Synthetic data, tokenizer and weights, which cost a job the same memory and time as its real ones."""
 
 import json
 import logging
@@ -30,18 +30,22 @@ _SPECIAL = {"bos": "<s>", "cls": "<s>", "pad": "<pad>", "eos": "</s>", "sep": "<
 _OTHER_SPECIAL = ["<mask>", "<|im_start|>", "<|im_end|>"]
 _MOST_WORDS = 2000
 _TASKS = 4
-"""For a method that sets tasks aside. Each has the rows of a whole step."""
+"""The number of synthetic tasks, for a method that holds tasks out. Each can fill a whole step."""
 _NOISE_PERIOD = 1_000_003  # a prime, so that no two rows of a matrix are the same
 
 
 @dataclass(frozen=True)
 class SyntheticLengths:
-    """The tokens of every made-up example. By default it is as long as the config allows."""
+    """The prompt and response tokens of every synthetic example. By default they fill `data.max_length`."""
 
     prompt: int | None = None
     response: int | None = None
 
     def response_within(self, data: DataConfig, max_length: int) -> int:
+        """Return the response's tokens: as given, else `max_response_length` or a quarter of `max_length`.
+
+        A default is at most half of `max_length`. A given length that leaves a prompt no room is refused.
+        """
         if self.response and self.response > max_length - 8:
             raise UserError(
                 f"A response of {self.response} tokens leaves a prompt no room in the {max_length} of "
@@ -52,7 +56,11 @@ class SyntheticLengths:
 
 @contextmanager
 def synthetic_spec(config: Config, lengths: SyntheticLengths, whole_steps: bool) -> Iterator[RunSpec]:
-    """The config on made-up rows, and the whole vocabulary. Only with `whole_steps` do they fill a step."""
+    """Yield the config's `RunSpec` on a synthetic tokenizer and rows, with the vocabulary untrimmed.
+
+    The spec's files are temporary, and last as long as the block. With `whole_steps` there are enough rows to
+    fill real steps; without it there are just a few.
+    """
     with tempfile.TemporaryDirectory(prefix="dstrain-") as name:
         folder = Path(name)
         (folder / "config.json").write_text(_model_sizes(config.model), encoding="utf-8")
@@ -69,7 +77,7 @@ def synthetic_spec(config: Config, lengths: SyntheticLengths, whole_steps: bool)
             changes = {
                 "model": config.model.model_copy(update={"name": name, "trim_vocab": False}),
                 "data": DataConfig.parse(data),
-                # It may name categories of the real data.
+                # `meta_test` may name categories of the real data.
                 "method": config.method.parse(config.method.model_dump(exclude={"meta_test"})),
             }
             with _silenced("dstrain.data"):
@@ -80,7 +88,7 @@ def synthetic_spec(config: Config, lengths: SyntheticLengths, whole_steps: bool)
 
 
 def synthetic_meta_model(spec: RunSpec) -> MetaModel:
-    """The course's network, with weights that need neither files nor time."""
+    """Build the spec's network on the meta device, with synthetic weights that need no files."""
     config = spec.config
     network = base_meta_model(config, spec.method, files=None).network
     if config.model.init == "pretrained" and network.model_type.stores_untied_head(network.model.config):
@@ -91,7 +99,7 @@ def synthetic_meta_model(spec: RunSpec) -> MetaModel:
 
 
 class SyntheticWeights:
-    """A `TensorSource` of ones for norms, zeros for biases, and one stretch of noise over and over."""
+    """A `TensorSource` of ones for norms, zeros for biases, and repeating Gaussian noise for matrices."""
 
     def __init__(self, shapes: Mapping[str, Shape]) -> None:
         self.shapes = shapes
@@ -105,7 +113,7 @@ class SyntheticWeights:
 
 
 def _model_sizes(model: ModelConfig) -> str:
-    """The text of a config.json. That of a recipe's model is shipped, and needs no download."""
+    """Return the text of the model's config.json. A recipe's model has it bundled, and needs no download."""
     if not Path(model.name).exists() and (shipped := recipes.architecture(model.name)):
         return json.dumps(shipped)
     folder = load_architecture(*whole_model(model.name, model.revision)).folder
@@ -113,7 +121,7 @@ def _model_sizes(model: ModelConfig) -> str:
 
 
 def _write_tokenizer(folder: Path, vocabulary: int) -> list[str]:
-    """Returns its words, each of which is one token."""
+    """Write a word-level tokenizer to `folder`, and return its words, each of which is one token."""
     special = [*dict.fromkeys(_SPECIAL.values()), *_OTHER_SPECIAL]
     words = [f"w{number}" for number in range(min(vocabulary - len(special), _MOST_WORDS))]
     ids = {token: number for number, token in enumerate([*special, *words])}

@@ -1,4 +1,4 @@
-"""A plan in words."""
+"""Format a `Plan` as text for the terminal."""
 
 import textwrap
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from dstrain.planning.result import Plan
 
 
 def page(plan: Plan) -> str:
+    """Return all that `dstrain plan` prints: the memory table, the costs, the assumptions and the verdict."""
     devices = f"{plan.ranks} {'GPU' if plan.device == 'cuda' else 'CPU rank'}{'s' * (plan.ranks > 1)}"
     heading = (
         f"{plan.model}: {_count(plan.parameters)} parameters, {_count(plan.trained_parameters)} trained with "
@@ -18,6 +19,7 @@ def page(plan: Plan) -> str:
 
 
 def verdict(plan: Plan) -> str:
+    """Return a sentence on whether the job fits, followed by the remedies if it does not."""
     needs = f"{gib(plan.bytes_per_rank)} of a rank's {gib(plan.available_bytes_per_rank)}"
     if plan.available_host_bytes_per_node:
         needs += (
@@ -40,6 +42,7 @@ def verdict(plan: Plan) -> str:
 
 
 def gib(size: float) -> str:
+    """Format a number of bytes in GiB, such as "1.50 GiB" or "80.0 GiB"."""
     return f"{size / GIB:,.{2 if size < 10 * GIB else 1}f} GiB"
 
 

@@ -1,4 +1,4 @@
-"""What a job's steps give a rank to do, from its data or from made-up examples."""
+"""Work out the size and number of a job's micro-batches, from its data or from synthetic examples."""
 
 import math
 from collections.abc import Iterator
@@ -19,30 +19,42 @@ _SAMPLED_EXAMPLES = 20_000
 
 @dataclass(frozen=True)
 class Workload:
-    """Tokens are counted as `micro_batch_tokens` counts them, so two views of an example count twice."""
+    """The work that a job's steps give a rank.
+
+    Tokens are counted as for `train.micro_batch_tokens`, so an example that a method runs in two views counts
+    twice.
+    """
 
     spec: RunSpec
     fullest: list[Tokens]
     """The examples of the heaviest micro-batch."""
     longest: int
+    """The tokens of the longest example."""
     step_tokens: float
+    """The mean tokens of a step, over all ranks."""
     micro_batches: float
-    """Of a rank, in a step."""
+    """The mean number of micro-batches that a rank runs in a step."""
     steps: int | None
-    """Unknown if the run is so many epochs of data that was not read."""
+    """The run's steps, or None if the examples are synthetic and `train.steps` is not set."""
     synthetic: bool
 
     @property
     def batch(self) -> MicroBatch:
+        """The heaviest micro-batch, ready for the method's loss."""
         return MicroBatch(self.fullest, list(range(len(self.fullest))), self.spec.config.train.seed, step=1)
 
     @property
     def tokens(self) -> int:
+        """The tokens of the heaviest micro-batch."""
         return sum(map(self.spec.method.cost, self.fullest))
 
 
 @contextmanager
 def workload_of(config: Config, ranks: int, synthetic: SyntheticLengths | None) -> Iterator[Workload]:
+    """Yield a config's workload on `ranks` ranks, from its data or from examples of `synthetic` lengths.
+
+    A synthetic workload's files last only as long as the block.
+    """
     if synthetic is None:
         yield sampled_workload(build_run_spec(config), ranks)
         return
@@ -51,7 +63,7 @@ def workload_of(config: Config, ranks: int, synthetic: SyntheticLengths | None) 
 
 
 def sampled_workload(spec: RunSpec, ranks: int) -> Workload:
-    """From the first steps, and the longest example, which may have a micro-batch to itself."""
+    """Measure the workload on the run's first steps and its longest example, which may fill a micro-batch."""
     corpus, cost, budget = spec.train, spec.method.cost, spec.config.train.micro_batch_tokens
     longest = corpus[int(corpus.lengths.argmax())]
     heaviest, fullest = cost(longest), [longest]

@@ -1,1 +1,1 @@
-"""Checks to make before a job: of the machine, of the data and of a submission."""
+"""Checks to make before a job: of the machines (`doctor`), the data (`preview`) and the run (`submit`)."""

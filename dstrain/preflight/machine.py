@@ -28,6 +28,11 @@ _GIB = 2**30
 
 
 def examine(ranks: Ranks, output: str) -> list[Finding]:
+    """Check the versions, devices, DeepSpeed, all-reduce, the folder `output` and the kernels.
+
+    Every rank must call this, and all get the same findings. If any rank lacks its device, nothing else is
+    checked.
+    """
     with ranks.watchdog.expecting_progress(_TIMEOUT_MINUTES):
         if problems := _listed(_grouped(ranks.post_to_all(_device_problem(ranks)))):
             return [Finding("devices", False, problems), Finding("the rest", None, "it needs the devices")]
@@ -105,7 +110,7 @@ def _all_reduce(ranks: Ranks) -> Finding:
 
 
 def _folder(ranks: Ranks, output: Path) -> Finding:
-    """Each rank leaves a file, and looks for that of the next."""
+    """Check that the ranks share `output`: each writes a file there, and looks for the next rank's."""
     folder = ranks.from_main(lambda: next(path for path in (output, *output.parents) if path.exists()))
     mine, theirs = (
         folder / f".dstrain-doctor-{ranks.launch_id}-{rank % ranks.size}"
@@ -157,13 +162,14 @@ def _self_checks() -> dict[str, SelfCheck]:
 
 
 def check_kernel(name: str, check: SelfCheck, ranks: Ranks) -> Finding:
+    """Run a kernel's self-check on every rank, and report whether the kernel matches its eager form."""
     if problems := _problems(check, ranks):
         return Finding("kernels", False, f"{name} fails, so training uses its slower eager form. {problems}")
     return Finding("kernels", True, f"{name} matches its eager form")
 
 
 def _problems(attempt: Callable[[torch.device], object], ranks: Ranks) -> str:
-    """What `attempt` raised on any rank."""
+    """Call `attempt` on every rank, and describe what it raised on which. Returns "" if nothing."""
     problem = ""
     try:
         attempt(ranks.device)
@@ -173,7 +179,7 @@ def _problems(attempt: Callable[[torch.device], object], ranks: Ranks) -> str:
 
 
 def _grouped(texts: Sequence[str]) -> dict[str, list[int]]:
-    """The ranks that gave each text, without those that had nothing to say."""
+    """Map each non-empty text to the ranks that gave it."""
     return {
         text: [rank for rank, own in enumerate(texts) if own == text] for text in dict.fromkeys(texts) if text
     }

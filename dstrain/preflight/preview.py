@@ -22,71 +22,108 @@ HISTOGRAM_BINS = 10
 
 @dataclass(frozen=True)
 class SourceReport:
+    """What one data source contributes to a run, and how its rows were read."""
+
     purpose: str
+    """What the source is used for: "train" or "valid"."""
     path: str
+    """The source's file, glob, folder or Hub name."""
     files: list[str]
+    """The names of the files, or of the Hub split, that were read."""
     layouts: list[str]
+    """How columns were mapped to examples, such as `instruction + input -> output`."""
     examples: int
+    """The number of examples that are used, after drops, caps and the hold-out."""
     tasks: int
+    """The number of named tasks among those examples."""
     share: float
-    """Of the examples in an epoch."""
+    """The source's share of the examples in an epoch, from 0 to 1."""
     passes: float
-    """Over this source, in an epoch."""
+    """How many times an epoch draws each of the source's examples, on average."""
     counts: dict[str, int]
-    """The rows that were skipped, dropped, cut or left out, by reason."""
+    """The number of rows that were skipped, dropped, truncated or left out, by reason."""
     samples: dict[str, list[str]]
+    """The locations of the first few rows that were skipped, dropped or truncated, by reason."""
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One training example, token by token, as the model would see it."""
+
     origin: str
+    """Where the row is, such as `train.jsonl, line 7`."""
     pieces: list[str]
     """Each token's text."""
     weights: list[float]
+    """Each token's weight in the loss. A token of weight 0 is not scored."""
     masked: list[bool] | None
-    """One draw of the method's noise, if it has any."""
+    """Whether each token is masked in one draw of the method's noise, or None if the method masks none."""
 
 
 @dataclass(frozen=True)
 class Lengths:
+    """The distribution of the training examples' lengths, in tokens and after truncation."""
+
     tokens: int
+    """The sum over all examples."""
     median: int
+    """The median length."""
     p95: int
+    """The 95th percentile of the lengths."""
     longest: int
+    """The length of the longest example."""
     limit: int
+    """The `data.max_length` in effect."""
     mean_prompt: float
+    """The mean number of prompt tokens, without special tokens or a chat template's text."""
     mean_response: float
+    """The mean number of response tokens, without the token that ends a response."""
     prompt_to_response: float
+    """The ratio of `mean_prompt` to `mean_response`."""
     histogram: list[tuple[int, int, int]]
-    """Shortest length, longest length, and examples."""
+    """For each bin, its shortest length, its longest length and its number of examples."""
 
 
 @dataclass(frozen=True)
 class Steps:
+    """The number of a run's steps, and their size and packing as measured on the first few."""
+
     per_epoch: int
+    """The number of steps in an epoch."""
     total: int
+    """The number of steps in the run."""
     ranks: int
+    """The number of ranks that the packing was worked out for."""
     examples: float
+    """The mean number of examples in a step, over all ranks."""
     tokens: float
+    """The mean number of tokens in a step, over all ranks."""
     micro_batches: float
-    """On each rank."""
+    """The mean number of micro-batches that each rank runs in a step."""
     packing: float
-    """The share of real tokens in the rows that attention sees."""
+    """The share of real tokens in the packed rows that attention sees, from 0 to 1."""
     unpacked: float
-    """The same, were each step padded to its longest example."""
+    """What that share would be if each step were instead padded to its longest example."""
     balance: float
-    """The mean load of the ranks over that of the busiest."""
+    """The ranks' mean tokens over the busiest rank's, from 0 to 1. At 1, no rank waits for another."""
 
 
 @dataclass(frozen=True)
 class Preview:
+    """What a config would train on, as `dstrain preview` reports it."""
+
     sources: list[SourceReport]
+    """A report on each training source, and then on each validation source."""
     samples: list[Sample]
+    """The first training examples, taken from each source in turn."""
     lengths: Lengths
+    """The distribution of the training examples' lengths."""
     steps: Steps
+    """The number, size and packing of the steps."""
 
 
 def preview_of(spec: RunSpec, examples: int, ranks: int) -> Preview:
+    """Build a run's preview, with `examples` samples and with the packing worked out for `ranks` ranks."""
     sources = [*_sources("train", spec.train), *(_sources("valid", spec.valid) if spec.valid else ())]
     return Preview(sources, _samples(spec, examples), _lengths(spec), _steps(spec, ranks))
 
@@ -129,7 +166,7 @@ def _samples(spec: RunSpec, count: int) -> list[Sample]:
 
 
 def _pieces(tokenizer: Any, ids: Sequence[int]) -> Iterator[str]:
-    """What each token adds to the text. A character of several tokens goes to the last of them."""
+    """Yield the text that each token adds. A character that spans several tokens goes to the last."""
 
     def decode(start: int, stop: int) -> str:
         return tokenizer.decode(ids[start:stop], clean_up_tokenization_spaces=False)
@@ -164,7 +201,7 @@ def _lengths(spec: RunSpec) -> Lengths:
 
 
 def _histogram(lengths: np.ndarray, usual_most: int) -> list[tuple[int, int, int]]:
-    """Even bins as far as `usual_most`. The last takes the tail too, lest it flatten the rest."""
+    """Count lengths in even bins up to `usual_most`. The tail joins the last, to keep the bins narrow."""
     shortest = int(lengths.min())
     firsts = range(shortest, usual_most + 1, math.ceil((usual_most + 1 - shortest) / HISTOGRAM_BINS))
     edges = [*firsts, int(lengths.max()) + 1]

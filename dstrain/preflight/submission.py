@@ -1,4 +1,7 @@
-"""Fail now on what would fail after days in the queue. This also fills the token and model caches."""
+"""The checks of `dstrain submit`, which fail now on what would fail after days in the queue.
+
+Making them also fills the token cache and the model cache.
+"""
 
 import logging
 from contextlib import suppress
@@ -25,7 +28,14 @@ log = logging.getLogger(__name__)
 
 
 def check_run(config: Config, site: Site, accept_changes: bool, fetch: bool) -> int:
-    """Returns the host memory that a node needs. Without `fetch`, no weights are downloaded."""
+    """Check a run's DeepSpeed config, data, memory and weights. Returns the host bytes that a node needs.
+
+    Args:
+        config: The run's config.
+        site: The nodes and memory that the job asks for.
+        accept_changes: Skip the check that the config and data match the run's last checkpoint.
+        fetch: Download and check the weights. Without it, the last checkpoint is not compared either.
+    """
     _check_ds_config(config, site)
     spec = build_run_spec(config)
     log.info(f"Data: {spec.train.summary}")
@@ -39,7 +49,10 @@ def check_run(config: Config, site: Site, accept_changes: bool, fetch: bool) -> 
 
 
 def check_library(config: Config, site: Site, accept_changes: bool, fetch: bool) -> tuple[list[str], int]:
-    """Returns the experts that the library lacks, and the host memory that a node needs."""
+    """Check an `experts train` job as `check_run` does a run. With `fetch`, also create the library.
+
+    Returns the names of the experts that the library lacks, and the host bytes that a node needs.
+    """
     _check_ds_config(config, site)
     specs = ExpertSpecs(config)
     whole, library = specs.whole, specs.library
@@ -60,7 +73,7 @@ def _check_ds_config(config: Config, site: Site) -> None:
 
 
 def _check_memory(spec: RunSpec, site: Site) -> int:
-    """Where the GPUs' memory is only assumed, a job that seems too large still goes."""
+    """Return a node's host bytes. A job that does not fit is refused only if `gpu_memory` was stated."""
     cluster = Cluster.of(site)
     job = PlannedJob.of(sampled_workload(spec, cluster.ranks), cluster)
     plan = plan_of(job, spec.config.model.name, Rates.assumed(cluster))
@@ -76,7 +89,7 @@ def _check_memory(spec: RunSpec, site: Site) -> int:
 def _check_continuation(spec: RunSpec, base: str | None) -> None:
     folder = RunFolder(Path(spec.config.output))
     for step in folder.checkpoint_steps()[-1:]:
-        with suppress(Damage):  # the job deals with that
+        with suppress(Damage):  # the job itself recovers from a damaged checkpoint
             saved = RunRecord.model_validate(read_manifest(folder.checkpoint(step)).run)
             if changes := spec.record(saved.precision, base, saved.needs_base).changes_since(saved):
                 raise refuse_changes(changes, spec.config.output)

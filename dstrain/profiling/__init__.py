@@ -1,1 +1,1 @@
-"""Measure a config's real steps: their speed, their memory and where their time goes."""
+"""The measurements of `dstrain bench`: the speed and memory of real steps, and where their time goes."""

@@ -39,33 +39,49 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Benchmark(Trial):
-    """The fastest trial, and how it was made."""
+    """The result of `dstrain bench`: the fastest `Trial`, with the other trials and the conditions."""
 
     waits_per_step: int
-    """Of the host for a GPU. This and `host_seconds_per_step` are from one more step, which is profiled."""
+    """How often the host waits for the GPU in a step. It is counted in one extra, profiled step."""
     host_seconds_per_step: float
+    """The time spent in Python and autograd in that profiled step, without operators or CUDA calls."""
     mfu: float
+    """The model FLOPs utilisation, as a fraction: `flops_per_s` over `matmul_flops_per_s`."""
     matmul_flops_per_s: float
-    """Over all ranks."""
+    """The best measured rate of square matmuls, summed over all ranks."""
     sweep: list[Trial]
+    """Every trial that ran, from the smallest micro-batch up."""
     too_large: list[int]
-    """The sizes of micro-batch that memory does not hold."""
+    """The values of `train.micro_batch_tokens` that did not fit in memory, or were estimated not to."""
     model: str
+    """The model's Hub name or folder."""
     method: str
+    """The training method's name."""
     precision: str
+    """The precision that the steps ran in: "bf16" or "fp32"."""
     deepspeed: str
+    """The config's `deepspeed` setting: a preset's name or a path."""
     ranks: int
+    """The number of ranks."""
     steps: int
+    """The number of timed steps in each trial, rounded up to a multiple of the method's `period`."""
     synthetic: bool
+    """Whether the data, the tokenizer and the weights were synthetic."""
     hardware: dict[str, Any]
+    """The rank's processor, threads, host memory and GPU, from `describe_hardware`."""
     versions: dict[str, str | None]
+    """The versions of Python, CUDA and the main packages, with None for any that is absent."""
     format_version: int = FORMAT_VERSION
+    """The version of this result's JSON format."""
 
 
 def bench_on_rank(
     ranks: Ranks, config: dict[str, Any], lengths: dict[str, Any] | None, **extent: Any
 ) -> dict[str, Any]:
-    """What each rank of `dstrain bench` runs."""
+    """Run `run_benchmark` as one rank of `dstrain bench`, with JSON arguments and a JSON result.
+
+    `extent` holds the `sizes`, `warmup`, `steps` and `trace` arguments.
+    """
     synthetic = SyntheticLengths(**lengths) if lengths else None
     return asdict(run_benchmark(Config.parse(config), synthetic, ranks, **extent))
 
@@ -79,6 +95,17 @@ def run_benchmark(
     steps: int,
     trace: str | None = None,
 ) -> Benchmark:
+    """Time training steps at each micro-batch size, and profile one more step at the fastest size.
+
+    Args:
+        config: The run to measure. Nothing is saved to its output folder.
+        lengths: The lengths of synthetic examples, or None to use the config's data and weights.
+        ranks: The job's ranks, all of which must make this call.
+        sizes: The values of `train.micro_batch_tokens` to try, in rising order.
+        warmup: The untimed steps at the start of each trial.
+        steps: The timed steps of each trial.
+        trace: A file to which rank 0 writes the profiled step, in Chrome's trace format.
+    """
     precision = choose_precision(config.train.precision, ranks.device)
     config = load_config(config, [f"train.precision={precision}"])
     source = (
@@ -95,8 +122,8 @@ def run_benchmark(
                     best.micro_batch_tokens, Path(trace) if trace and ranks.is_main else None
                 )
             watched.close()
-            del watched  # the matrices below need room
-        ranks.barrier()  # ranks that share cores must share them here too
+            del watched  # free its memory for the matmuls below
+        ranks.barrier()  # ranks that share cores must also compete for them in the matmuls
         [rate] = ranks.sum([matmul_rate(ranks.device, DTYPES[precision])])
     return Benchmark(
         **vars(best),
@@ -121,9 +148,9 @@ def run_benchmark(
 def _sweep(
     spec: RunSpec, synthetic: bool, ranks: Ranks, sizes: list[int], warmup: int, steps: int
 ) -> tuple[list[Trial], Trials]:
-    """From the smallest size up, for as long as memory lasts."""
+    """Run a trial at each size, from the smallest up, until one does not fit in memory."""
     cluster = _cluster(ranks)
-    # A CPU's kernel kills without a word, and a rank that has run out cannot rejoin the others.
+    # Estimate first: on a CPU the OOM killer gives no error, and a rank that ran out cannot rejoin the rest.
     if ranks.device.type == "cpu" or (ranks.size > 1 and len(sizes) > 1):
         held = ranks.from_main(lambda: [size for size in sizes if fits(_job(spec, cluster, size))])
         if not held and ranks.device.type == "cpu":

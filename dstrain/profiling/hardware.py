@@ -18,6 +18,7 @@ _LEAST_SECONDS = 0.25
 
 
 def describe_hardware(device: torch.device) -> dict[str, Any]:
+    """Return the processor's name, a rank's threads, the host's memory, and any GPU's name and memory."""
     gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
     return {
         "cpu": _processor(),
@@ -29,17 +30,19 @@ def describe_hardware(device: torch.device) -> dict[str, Any]:
 
 
 def describe_versions() -> dict[str, str | None]:
+    """Return the versions of Python, CUDA and the main packages, with None for any that is absent."""
     packages = ("dstrain", "torch", "deepspeed", "transformers", "triton")
     versions = {name: installed_version(name) for name in packages}
     return {"python": platform.python_version(), "cuda": torch.version.cuda, **versions}
 
 
 def installed_version(package: str) -> str | None:
+    """Return a package's version without importing it, or None if it is not installed."""
     return next((found.version for found in metadata.distributions(name=package)), None)
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s on square matrices of the best size, by the route that the trainer's own layers take."""
+    """Measure the best FLOP/s of square matmuls over several sizes, with the kernel that training uses."""
     rates = []
     for side in _SIDES:
         left, right = torch.randn(2, side, side, device=device, dtype=dtype)

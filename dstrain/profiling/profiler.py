@@ -1,4 +1,4 @@
-"""What PyTorch's profiler shows of the host's part in a step."""
+"""Measure the host's overhead in a step, and its waits for the GPU, with PyTorch's profiler."""
 
 import re
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile, record_function, supported
 _STEP = "dstrain step"
 _WAIT = re.compile(r"cu(da)?\w*Synchronize")
 _NOT_THE_HOST = {
-    # A launch counts, since it is where the host stands when the device's queue is full.
+    # Kernel launches are left out too, since the host blocks in them when the device's queue is full.
     "cuda": re.compile(r"cu(da)?[A-Z]"),
     "cpu": re.compile(r"(aten|mkldnn|c10d|dstrain)::|## Call CompiledFxGraph"),
 }
@@ -19,13 +19,16 @@ _NOT_THE_HOST = {
 
 @dataclass(frozen=True)
 class HostWork:
+    """The host's part in one profiled step."""
+
     waits: int
-    """How often the host stood still for a GPU."""
+    """The number of CUDA synchronisations, in which the host waited for the GPU."""
     seconds: float
-    """In Python and autograd: the step without the operators on a CPU, and without CUDA's calls on a GPU."""
+    """The time in Python and autograd: the step without its operators on a CPU, or CUDA's calls on a GPU."""
 
 
 def profile_step(step: Callable[[], object], device: torch.device, trace: Path | None) -> HostWork:
+    """Call `step` under the profiler and return the host's part. `trace` is a file for a Chrome trace."""
     activities = supported_activities() if device.type == "cuda" else {ProfilerActivity.CPU}
     with profile(activities=activities) as profiler, record_function(_STEP):
         step()

@@ -10,7 +10,10 @@ import torch
 
 
 class Stopwatch:
-    """A phase lasts until the next begins. A GPU marks the times itself, so the host never waits for it."""
+    """Times consecutive phases, each of which lasts until the next begins.
+
+    On a GPU it records CUDA events, so the host waits for the device only in `collect`.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
@@ -24,7 +27,10 @@ class Stopwatch:
         self._marks.append((phase, event if self._on_gpu else time.perf_counter()))
 
     def watching(self, phase: str, work: Callable[..., Any], then: str | None = None) -> Callable[..., Any]:
-        """`work`, made to begin a phase unless other watched work calls it."""
+        """Wrap `work` so that calling it begins `phase`, and its return begins `then`, if that is given.
+
+        A call from within other wrapped work begins no phase.
+        """
 
         def watched(*arguments: Any, **options: Any) -> Any:
             if self._inside:
@@ -41,7 +47,7 @@ class Stopwatch:
         return watched
 
     def collect(self) -> dict[str, float]:
-        """End the last phase. Returns the seconds of each since the last call."""
+        """End the current phase, and return the total seconds of each phase since the last call."""
         self.begin("end")
         marks, self._marks = self._marks, []
         if self._on_gpu:

@@ -17,26 +17,34 @@ from dstrain.training.loop import Loop
 
 @dataclass(frozen=True)
 class Trial:
-    """The timed steps at one size of micro-batch. Rates are over all ranks, and seconds are rank 0's."""
+    """The measurements of the timed steps at one micro-batch size. Times are measured on rank 0."""
 
     micro_batch_tokens: int
+    """The value of `train.micro_batch_tokens` that was tried."""
     tokens_per_s: float
+    """The real tokens trained on in a second, over all ranks and without padding."""
     flops_per_s: float
+    """The useful FLOPs in a second, over all ranks and without padding or recomputation."""
     peak_bytes: int
-    """On the fullest rank."""
+    """The highest peak memory of any rank since its process began, so earlier trials count too."""
     padding_share: float
+    """The share of the computed positions that are padding or filler, from 0 to 1."""
     tokens_per_step: float
+    """The mean number of real tokens in a step, over all ranks."""
     micro_batches_per_step: float
+    """The mean number of micro-batches that a rank runs in a step."""
     seconds_per_step: float
+    """The mean duration of a step."""
     seconds: dict[str, float]
-    """Of a step, by phase."""
+    """The mean seconds of a step by phase: "data", "forward", "backward", "optimiser", any "outer step"."""
     gathers_per_step: float
+    """The mean number of all-gathers of weights that a rank makes in a step."""
     gathered_bytes_per_step: float
-    """The size of the weights that a rank makes whole, each time that it does."""
+    """The full size of the weights that a rank all-gathers in a step, counted at each all-gather."""
 
 
 class Trials:
-    """Watches a loop from outside, so that every method is timed as it trains."""
+    """Times a training loop's steps by wrapping its engine's methods, so that any method can be measured."""
 
     def __init__(self, loop: Loop) -> None:
         self._loop, train_module = loop, loop.train_module
@@ -53,7 +61,7 @@ class Trials:
             setattr(method, "before_step", own_work)  # noqa: B010
 
     def run(self, micro_batch_tokens: int, warm_up: int, steps: int) -> Trial:
-        """Every trial takes the same steps, and so the same examples."""
+        """Take `warm_up` untimed and `steps` timed steps. Every trial trains on the same examples."""
         self._resize(micro_batch_tokens)
         ranks = self._loop.train_module.ranks
         timed = [self._step(step) for step in range(1, warm_up + steps + 1)][warm_up:]
@@ -76,7 +84,7 @@ class Trials:
         )
 
     def profile(self, micro_batch_tokens: int, trace: Path | None) -> HostWork:
-        """A step of its own, since the profiler would slow a timed one."""
+        """Profile one extra step, since the profiler would slow a timed one."""
         self._resize(micro_batch_tokens)
         return profile_step(partial(self._loop.take_step, 1), self._loop.train_module.ranks.device, trace)
 

@@ -1,4 +1,4 @@
-"""Bundled configs. In their text, `{recipes}` stands for this folder."""
+"""The bundled configs, which commands accept by name, with their data and their models' sizes."""
 
 import json
 from pathlib import Path
@@ -10,10 +10,12 @@ _FOLDER = Path(__file__).parent
 
 
 def names() -> list[str]:
+    """Return the names of the bundled recipes, sorted."""
     return sorted(path.stem for path in _FOLDER.glob("*.yaml"))
 
 
 def text(name: str) -> str:
+    """Return a recipe's YAML, with `{recipes}` replaced by the path of this package's folder."""
     if name not in names():
         raise UserError(f"There is no recipe '{name}'. {did_you_mean(name, names())}")
     folder = str(_FOLDER).replace("'", "''")  # the recipes put it between single quotes
@@ -21,10 +23,10 @@ def text(name: str) -> str:
 
 
 def summary(name: str) -> str:
-    """The comment on the recipe's first line."""
+    """Return a recipe's one-line description, which is the comment on its first line."""
     return text(name).splitlines()[0].removeprefix("# ")
 
 
 def architecture(model: str) -> dict[str, Any] | None:
-    """The sizes of a recipe's model, as its config.json would give them."""
+    """Return the bundled config.json values for a Hub name that a recipe uses, or None for other models."""
     return json.loads((_FOLDER / "architectures.json").read_bytes()).get(model)

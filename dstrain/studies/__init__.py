@@ -1,1 +1,1 @@
-"""One HTML page about some runs."""
+"""Comparisons of finished or running runs: their logged history, and the HTML page of `dstrain report`."""

@@ -1,4 +1,4 @@
-"""A metric's curves as an SVG image."""
+"""Draw the runs' metrics against the step, as SVG charts for the report."""
 
 import base64
 import io
@@ -26,17 +26,21 @@ _TITLES = {
 
 
 class Chart(NamedTuple):
+    """One metric's chart, with a curve for each run."""
+
     title: str
     source: str
-    """A data URL."""
+    """The SVG image as a data URL."""
 
 
 def colour(number: int) -> str:
+    """Return the colour of the run at position `number`, which is the same in every chart."""
     palette = [*matplotlib.colors.TABLEAU_COLORS.values()]
     return str(palette[number % len(palette)])
 
 
 def charts(histories: Sequence[History]) -> list[Chart]:
+    """Draw a chart for each metric that any run logged: the loss, the validation scores, and the others."""
     loss, *others = _TITLES
     metrics = dict.fromkeys([loss, *(name for history in histories for name in history.scores), *others])
     return [
@@ -70,5 +74,5 @@ def _draw(metric: str, histories: Sequence[History]) -> str:
 
 
 def _thinned(curve: list[tuple[int, float]]) -> np.ndarray:
-    """A long curve as the means of equal stretches."""
+    """Shorten a long curve to `_MOST_POINTS` points, each the mean of consecutive ones."""
     return np.stack([part.mean(0) for part in np.array_split(np.array(curve), min(len(curve), _MOST_POINTS))])

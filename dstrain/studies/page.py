@@ -1,4 +1,4 @@
-"""Fill the page's template. It escapes all that goes in."""
+"""Render the report's HTML template, with everything that goes into it escaped."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -10,6 +10,7 @@ from dstrain.studies.history import History
 
 
 def page(histories: Sequence[History]) -> str:
+    """Return one self-contained HTML page with the runs' charts, samples and settings."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("dstrain.studies", "."),
         autoescape=True,

@@ -1,1 +1,1 @@
-"""Tokenise each source once, into memory-mapped files that ranks and jobs share."""
+"""The token cache: each source is tokenised once, into memory-mapped files that ranks and jobs share."""

@@ -27,15 +27,17 @@ MOST_WORKERS = 8  # one reading process cannot keep more than these busy
 
 @dataclass
 class Batch:
-    """A run of examples in an entry's form, but with an index that counts from the run's own start."""
+    """Consecutive examples in the binary form of a cache entry, with offsets from the batch's own start."""
 
     rows: int
+    """The number of examples that were read, including those that were then dropped."""
     arrays: dict[str, bytearray] = field(default_factory=lambda: {name: bytearray() for name in ARRAYS})
     tasks: list[str | None] = field(default_factory=list)
     cards: list[TaskCard | None] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
 
     def add(self, example: Example, tokens: Tokens) -> None:
+        """Append an example. `build_entry` fills in the index's task and card numbers later."""
         ids = tokens.ids.astype(ARRAYS["ids"], copy=False).tobytes()
         roles = tokens.roles.astype(ARRAYS["roles"], copy=False).tobytes()
         text = encode_text(example)
@@ -51,6 +53,10 @@ class Batch:
 
 
 def build_entry(folder: Path, reader: Reader, layout: Layout, limits: Limits, workers: int | None) -> None:
+    """Tokenise all that `reader` yields, and write the arrays and the manifest into the empty `folder`.
+
+    `workers` is the number of tokenising processes. None chooses it from the size of the files.
+    """
     if isinstance(layout, InstructedLayout):
         layout = layout.informed_by(reader)
     manifest, rows = Manifest(parts=[part.name for part in reader.parts]), 0

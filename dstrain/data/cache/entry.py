@@ -1,4 +1,4 @@
-"""One source's examples on disk, as tokens and as text."""
+"""The on-disk format of a token cache entry, which holds one source's examples as tokens and as text."""
 
 import json
 from pathlib import Path
@@ -30,12 +30,16 @@ MANIFEST = "manifest.json"
 
 
 class Manifest(BaseModel):
+    """A cache entry's manifest.json: the sizes of its arrays, and a record of how the source was read."""
+
     sizes: dict[str, int] = dict.fromkeys(ARRAYS, 0)
-    """The items in each array."""
+    """The number of items in each array."""
     parts: list[str] = []
+    """The names of the files, or of the Hub split, that were read."""
     tasks: list[str | None] = []
     cards: list[TaskCard | None] = []
     layouts: list[str] = []
+    """Descriptions of how columns were mapped to examples, such as `prompt -> response`."""
     warnings: list[str] = []
     tally: Tally = Tally()
 
@@ -45,13 +49,20 @@ class Manifest(BaseModel):
 
 
 def encode_text(example: Example) -> bytes:
-    """The example but for its task and card, which many share, and its row, which training does not need."""
+    """Serialise an example's text as JSON.
+
+    The task and the card are left out because many examples share them, and the raw row because training does
+    not need it.
+    """
     fields = [example.prompt, example.response, example.history, example.choices, example.references]
     return json.dumps([*fields, example.instance, short_origin(example.origin)]).encode()
 
 
 class Entry:
-    """Raises OSError or ValueError if `folder` does not hold a whole entry."""
+    """A memory-mapped cache entry. Indexing it gives an example's `Tokens`.
+
+    The constructor raises OSError or ValueError if `folder` does not hold a complete entry.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -72,6 +83,7 @@ class Entry:
         return Tokens(self.ids[span].copy(), self.roles[span].copy())
 
     def example(self, number: int) -> Example:
+        """Return an example as text, untruncated and without its `row`."""
         place = self.index[number]
         text = self.text[place["text_start"] :][: place["text_length"]]
         prompt, response, history, choices, references, instance, origin = json.loads(text.tobytes())
@@ -88,7 +100,7 @@ class Entry:
         )
 
     def used_ids(self, chosen: np.ndarray, examples_at_once: int = 1 << 14) -> np.ndarray:
-        """The distinct ids in the examples numbered `chosen`."""
+        """Return the sorted, distinct token ids in the examples whose indices are `chosen`."""
         is_chosen = np.zeros(len(self), dtype=bool)
         is_chosen[chosen] = True
         used = np.empty(0, dtype=np.int64)

@@ -1,4 +1,4 @@
-"""Name a cache entry after everything that its tokens depend on."""
+"""Compute a cache entry's key: a hash of everything that its tokens depend on."""
 
 import contextlib
 import hashlib
@@ -18,13 +18,17 @@ from dstrain.errors import UserError, explaining_os_error
 from dstrain.storage.atomic import write_text
 
 VERSION = 2
-"""Raise it whenever the same files and settings would give another entry."""
+"""Raise this number whenever the same files and settings would give a different entry."""
 
 LARGE_FILE_BYTES = 64 << 20
 SETTLED_SECONDS = 5
 
 
 def entry_key(reader: Reader, layout: Layout, limits: Limits, cache: Path) -> str:
+    """Return the hash of a source's files, reading settings, layout and limits that names its entry.
+
+    `cache` is the cache folder, in which the digests of large files are remembered.
+    """
     # Names are part of it, since an extension or a task's file name affects the reading. Folders are not.
     parts = [(part.name, [file_digest(path, cache) for path in part.files]) for part in reader.parts]
     reading = reader.source.model_dump(include={*Reading.model_fields, "task"})
@@ -33,7 +37,7 @@ def entry_key(reader: Reader, layout: Layout, limits: Limits, cache: Path) -> st
 
 
 def file_digest(path: Path, cache: Path) -> str:
-    """A hash of the content. That of a large file is remembered for as long as nothing touches the file."""
+    """Return a hash of a file's content. A large file's is kept in `cache` until the file is touched."""
     status = path.stat()
     # Any write moves ctime, which cannot be set back; but two writes within a clock tick share one.
     if status.st_size < LARGE_FILE_BYTES or time.time() - status.st_ctime < SETTLED_SECONDS:

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def showing_progress(name: str) -> Iterator[Callable[[float, int], None]]:
-    """Yield a function that takes the share done and the number of rows."""
+    """Show progress under `name`. Yields a function to call with the share done (0 to 1) and the rows."""
     console = Console(stderr=True)
     if not console.is_terminal:
         yield _line_writer(name)

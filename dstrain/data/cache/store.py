@@ -29,11 +29,16 @@ log = logging.getLogger(__name__)
 
 
 def cache_folder(setting: str | None) -> Path:
+    """Return the token cache's folder: `data.cache_dir`, else $DSTRAIN_CACHE, else the user's cache."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dstrain")
     return Path(setting or os.environ.get("DSTRAIN_CACHE") or default).expanduser()
 
 
 def cached_entry(reader: Reader, layout: Layout, limits: Limits, cache: Path, workers: int | None) -> Entry:
+    """Return the cache entry of the reader's source, tokenising the source first if `cache` lacks it.
+
+    `workers` is the number of tokenising processes. None chooses it from the size of the files.
+    """
     key = entry_key(reader, layout, limits, cache)
     folder = cache / "tokens" / key
     if (entry := _open(folder)) is not None:
@@ -99,7 +104,7 @@ def _publishing(folder: Path) -> Iterator[Path]:
 
 
 def _remove_abandoned(parent: Path) -> None:
-    """Clear what killed builders left. A live one on another node holds no lock here, so go by age."""
+    """Delete the partial entries of killed builders, by age: a lock held on another node may not show."""
     for partial in parent.glob(".*.partial"):
         with contextlib.suppress(OSError):
             last_write = max(path.stat().st_mtime for path in [partial, *partial.iterdir()])

@@ -21,6 +21,7 @@ _function: Callable[[Any], Any]
 
 
 def usable_cores() -> int:
+    """Return the number of cores that this process may run on, within any CPU affinity that is set."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -28,7 +29,10 @@ def usable_cores() -> int:
 def mapper(
     function: Callable[[Item], Result], workers: int
 ) -> Iterator[Callable[[Iterable[Item]], Iterator[Result]]]:
-    """Yield `map` with `function` bound. A single worker is this process itself."""
+    """Yield a function that maps `function` over an iterable, in order, on `workers` forked processes.
+
+    With one worker or none, the work is done in this process.
+    """
     if workers <= 1:
         yield partial(map, function)
         return

@@ -1,1 +1,1 @@
-"""From the bytes of a file to rows of named values."""
+"""A parser for each file format. Each yields rows of named values, without interpreting the names."""

@@ -16,6 +16,7 @@ BATCH_ROWS = 512
 
 
 def read_arrow(file: DataFile) -> Iterator[Record]:
+    """Yield the rows of a Parquet file, an Arrow file or an Arrow stream."""
     with file.binary() as stream:
         try:
             if file.magic.startswith(b"PAR1"):
@@ -34,6 +35,7 @@ def read_arrow(file: DataFile) -> Iterator[Record]:
 
 
 def read_batches(name: str, batches: Iterable[pa.RecordBatch | pa.Table]) -> Iterator[Record]:
+    """Yield the rows of Arrow batches in JSON's types, with class labels as names. `name` is their origin."""
     number = 0
     for batch in batches:
         labels = _class_names(batch.schema)
@@ -46,7 +48,7 @@ def read_batches(name: str, batches: Iterable[pa.RecordBatch | pa.Table]) -> Ite
 
 
 def _class_names(schema: pa.Schema) -> dict[str, dict[int, str]]:
-    """`datasets` stores a class label as its number, and the names in the schema."""
+    """Return each class label column's names by number. `datasets` keeps those in the schema."""
     info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
     return {
         column: dict(enumerate(feature["names"]))
@@ -71,7 +73,7 @@ def _checked(row: dict[str, Any]) -> dict[str, Any] | BadRow:
 
 
 def _plain(value: Any) -> Any:
-    """The value in JSON's types."""
+    """Convert a value to JSON's types."""
     match value:
         case str() | int() | None:
             return value

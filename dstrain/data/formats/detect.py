@@ -25,7 +25,14 @@ _UNREADABLE = {
 def read_file(
     file: DataFile, reading: Reading, is_known: Callable[[str], bool], prompts_suffice: bool
 ) -> Iterator[Record]:
-    """The file's rows. `is_known` recognises the name of a column, by which a table's header is found."""
+    """Detect a file's format and return an iterator over its rows.
+
+    Args:
+        file: The file to read.
+        reading: The user's settings, such as a table's delimiter.
+        is_known: Says whether a column name is recognised. A table's header is found by such names.
+        prompts_suffice: Whether rows need no response, so that plain text may be read as a prompt a line.
+    """
     suffix = data_suffix(file.path)
     for magic, advice in _UNREADABLE.items():
         if file.magic.startswith(magic):

@@ -1,4 +1,4 @@
-"""A file's bytes and text, whatever its compression, encoding and line ends."""
+"""Read a file's bytes and text, whatever its compression, encoding and line ends."""
 
 import bz2
 import codecs
@@ -24,12 +24,23 @@ _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh91AY": bz2.open
 
 
 def data_suffix(path: Path) -> str:
-    """The extension that names the format: `.csv` for `Train.CSV.gz`."""
+    """Return the extension that names the format, in lower case and ignoring compression.
+
+    Example:
+        >>> data_suffix(Path("Train.CSV.gz"))
+        '.csv'
+    """
     suffix = path.suffix.lower()
     return Path(path.stem).suffix.lower() if suffix in COMPRESSED_SUFFIXES else suffix
 
 
 class DataFile:
+    """A data file that is decompressed and decoded as it is read. It can be read any number of times.
+
+    `magic` holds the first bytes after decompression. Bytes that do not decode become `UNDECODABLE`, so that
+    `check` can refuse just the row that holds them.
+    """
+
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path = path
         self._stored: IO[bytes] | None = None
@@ -41,13 +52,14 @@ class DataFile:
 
     @property
     def share_read(self) -> float:
-        """How far the latest reading has come through the stored bytes."""
+        """The progress of the latest pass through the bytes on disk, from 0 to 1."""
         if not self._stored or self._stored.closed:
             return 1
         return self._stored.tell() / max(self.path.stat().st_size, 1)
 
     @contextmanager
     def binary(self) -> Iterator[IO[bytes]]:
+        """Open the decompressed bytes. A damaged or unreadable file raises `UserError`."""
         try:
             with self.path.open("rb") as stored:
                 self._stored, start = stored, stored.peek(8)
@@ -60,7 +72,7 @@ class DataFile:
 
     @contextmanager
     def text(self, newline: str | None = None) -> Iterator[IO[str]]:
-        """The text, by default with every kind of line end as a line feed."""
+        """Open the decoded text. `newline` is as for `open`: by default all line ends become line feeds."""
         with self.binary() as raw, io.TextIOWrapper(raw, self.encoding, "dstrain.mark", newline) as text:
             try:
                 yield text
@@ -68,11 +80,12 @@ class DataFile:
                 raise UserError(f"{self.path}: {self._wrong_encoding()}") from None
 
     def head(self, newline: str | None = None) -> str:
+        """Return the first 65,536 characters, without a byte-order mark."""
         with self.text(newline) as text:
             return text.read(1 << 16).lstrip("\ufeff")
 
     def lines(self, newline: str | None = None) -> Iterator[str]:
-        """Each line with its end. Only just enough of an over-long line is held for `check` to refuse it."""
+        """Yield each line with its line end. An over-long line is cut just past what `check` allows."""
         with self.text(newline) as text:
             while line := text.readline(MAX_ROW_CHARACTERS + 2):
                 yield line.removeprefix("\ufeff") if len(line) <= MAX_ROW_CHARACTERS else line
@@ -80,6 +93,7 @@ class DataFile:
                     line = text.readline(1 << 20)
 
     def check(self, row_text: str) -> None:
+        """Raise `BadRow` if a row's text is too long, or holds bytes that did not decode."""
         if len(row_text) - row_text.endswith("\n") > MAX_ROW_CHARACTERS:
             raise BadRow(TOO_LONG)
         if UNDECODABLE in row_text:

@@ -47,7 +47,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class _Repeated(dict[str, Any]):
-    """Stands for an object that has a key twice, of which `json` would keep the last without a word."""
+    """A marker for a JSON object with a repeated key, whose last value `json` would silently keep."""
 
     def __init__(self, key: str) -> None:
         self.key = key
@@ -62,6 +62,7 @@ DECODER = json.JSONDecoder(
 
 
 def read_json(file: DataFile) -> Iterator[Record]:
+    """Yield the rows of JSON Lines, a JSON array, concatenated objects, or a `{"data": [...]}` wrapper."""
     head = file.head()
     wrapper = _WRAPPER.match(head) if "\n{" not in head.lstrip() else None
     if not wrapper and not _SPREAD_OVER_LINES.match(head):
@@ -116,7 +117,7 @@ def _explain(error: Exception, text: str) -> str:
 
 
 class _Document:
-    """Streams the objects of arrays, or objects that follow one another, however they are indented."""
+    """A streaming parser of arrays of objects, or of concatenated objects, however they are indented."""
 
     def __init__(self, file: DataFile, text: IO[str]) -> None:
         self._file, self._text = file, text
@@ -130,7 +131,7 @@ class _Document:
                 yield self._record()
 
     def wrapped_rows(self, start: int) -> Iterator[Record]:
-        """The rows of `{"data": [...]}`, whose array begins at `start`."""
+        """Yield the rows of `{"data": [...]}`, whose array begins at character `start`."""
         self._read_more()
         self._advance(start)
         yield from self._array()
@@ -164,7 +165,7 @@ class _Document:
             return Record(origin, problem)
 
     def _decode(self) -> tuple[Any, int]:
-        """The next value. A syntax error ends the file, since the start of the next row is then unknown."""
+        """Return the next value and its end. A syntax error is fatal: the next row's start is unknown."""
         while True:
             try:
                 return DECODER.raw_decode(self._buffer, self._at)
@@ -179,7 +180,7 @@ class _Document:
                 raise self._error(_explain(error, self._buffer)) from None
 
     def _peek(self) -> str:
-        """The next character that is not a space, or nothing at the end of the file."""
+        """Skip whitespace and return the next character, or "" at the end of the file."""
         while True:
             if space := _SPACE.match(self._buffer, self._at):
                 self._advance(space.end())

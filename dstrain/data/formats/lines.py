@@ -9,6 +9,7 @@ from dstrain.errors import UserError
 
 
 def read_prompts(file: DataFile) -> Iterator[Record]:
+    """Yield each line of a text file as a row with only a `prompt`."""
     for number, line in enumerate(_lines(file), 1):
         yield _record(number, prompt=(file, line))
 
@@ -27,7 +28,7 @@ def read_aligned(prompts: DataFile, responses: DataFile) -> Iterator[Record]:
 
 
 def _lines(file: DataFile) -> Iterator[str]:
-    """Crawled corpora have stray carriage returns, which end no line in a file that has line feeds."""
+    """Split only at line feeds if the file has any, since crawled corpora have stray carriage returns."""
     return file.lines("\n" if "\n" in file.head("\n") else None)
 
 

@@ -1,4 +1,4 @@
-"""What every format yields, and the limits that every row keeps."""
+"""`Record`, which every format's parser yields, and the limits on a row's length and nesting."""
 
 from typing import Any, NamedTuple
 
@@ -12,17 +12,21 @@ TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep, which is the
 
 
 class BadRow(Exception):
-    """Why one row cannot be used. The rows after it can still be read."""
+    """An error that makes one row unusable. The rows after it can still be read."""
 
 
 class Record(NamedTuple):
+    """One parsed row with its location. `row` is a `BadRow` if the row could not be parsed."""
+
     origin: str
-    """The file and the place in it."""
+    """The file and the place in it, for messages: `train.jsonl, line 7`."""
     row: dict[str, Any] | BadRow
     card: TaskCard | None = None
+    """The task's definition and exemplars, for a row of Super-NaturalInstructions."""
 
 
 def is_too_deep(value: Any) -> bool:
+    """Return whether a dict or a list is nested more than `MAX_NESTING` levels deep."""
     level = [value]
     for _ in range(MAX_NESTING):
         inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))

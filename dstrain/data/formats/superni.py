@@ -1,4 +1,4 @@
-"""A task file of Super-NaturalInstructions."""
+"""Read the JSON task files of Super-NaturalInstructions."""
 
 import re
 from collections.abc import Iterator
@@ -14,12 +14,14 @@ _TASK_KEYS = re.compile(r'(?<!\\)"(?:Positive Examples|Instances)"\s*:\s*\[')
 
 
 def is_task_file(file: DataFile, head: str) -> bool:
+    """Return whether a file, whose text begins with `head`, is a Super-NaturalInstructions task."""
     return (
         data_suffix(file.path) == ".json" and head.lstrip().startswith("{") and bool(_TASK_KEYS.search(head))
     )
 
 
 def read_task(file: DataFile) -> Iterator[Record]:
+    """Yield a row for each instance, with the task's name, category, definition and `TaskCard`."""
     card, instances = _load(file)
     about = {
         "task": file.path.name.partition(".json")[0],

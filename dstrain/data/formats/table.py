@@ -21,11 +21,14 @@ _DOUBLED_QUOTES = re.compile(r'(?:^|\t)"[^"]*""(?!\t|$)|[^\t]"""(?=\t|$)')
 
 @dataclass(frozen=True)
 class Header:
+    """A table's column names and delimiter, and where its rows begin."""
+
     names: list[str]
     delimiter: str
     lines_above_rows: int
+    """The number of lines before the first row, the header's included. It is 0 without a header."""
     text: str
-    """The line as written."""
+    """The header line as written."""
 
     @property
     def spaced(self) -> bool:
@@ -35,7 +38,11 @@ class Header:
 
 
 def find_header(file: DataFile, reading: Reading, is_known: Callable[[str], bool]) -> Header | None:
-    """The first line with two known column names, or else with one, or else the first full line."""
+    """Find a table's header and delimiter among its first lines. Returns None for an empty file.
+
+    The header is the first line with two column names that `is_known` accepts, or else with one, or else the
+    first line with the commonest number of cells. With `header: false`, the columns are numbered from 1.
+    """
     usual = ",;\t|" if data_suffix(file.path) == ".csv" else "\t,;|"
     lines = [(number, line) for number, line in enumerate(file.head().split("\n"), 1) if line.strip()]
     candidates = [
@@ -60,7 +67,7 @@ def _names(line: str, delimiter: str) -> list[str]:
 
 
 def _first_full(candidates: list[Header]) -> Header:
-    """The first line of the commonest shape that has several cells."""
+    """Return the first candidate with the commonest delimiter and cell count, preferring several cells."""
     shapes = Counter((header.delimiter, len(header.names)) for header in candidates if len(header.names) > 1)
     for shape, _ in shapes.most_common(1):
         return next(header for header in candidates if (header.delimiter, len(header.names)) == shape)
@@ -72,6 +79,7 @@ def _numbered(first_row: Header) -> Header:
 
 
 def read_table(file: DataFile, header: Header, reading: Reading) -> Iterator[Record]:
+    """Yield the rows below `header`, skipping blank rows, repeated headers and Markdown code fences."""
     _check_header(file, header)
     quoted = reading.quoted
     if quoted is None:
@@ -96,7 +104,7 @@ def _check_header(file: DataFile, header: Header) -> None:
 
 
 def _split(file: DataFile, header: Header, quoted: bool) -> Iterator[tuple[int, str, list[str] | csv.Error]]:
-    """Each row's first line number, its text, and its cells."""
+    """Yield each row's first line number, its text, and its cells or the error in parsing them."""
     taken: list[str] = []
 
     def feed() -> Iterator[str]:
@@ -130,7 +138,11 @@ def _split(file: DataFile, header: Header, quoted: bool) -> Iterator[tuple[int, 
 
 
 def _tabs_are_quoted(file: DataFile, header: Header) -> bool:
-    """Spreadsheets quote the cells that need it, and scripts often quote none. The first sign decides."""
+    """Return whether quotes in a tab-separated file are CSV syntax, and not part of the text.
+
+    Spreadsheets quote the cells that need it, and scripts often quote none. The first row that shows which of
+    them wrote the file decides.
+    """
     if '"' in header.text:
         return True
     doubtful_line = None
@@ -149,7 +161,7 @@ def _tabs_are_quoted(file: DataFile, header: Header) -> bool:
 
 
 def _shows_quoting(text: str, cells: list[str] | csv.Error, width: int) -> bool | None:
-    """Whether only a spreadsheet would write this row, only a script, or (None) either."""
+    """Return True if only a spreadsheet would write this row, False if only a script would, else None."""
     if isinstance(cells, csv.Error) or len(cells) < width:
         return False
     if "\n" in text:

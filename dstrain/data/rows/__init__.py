@@ -1,1 +1,1 @@
-"""From a row of named values to an example."""
+"""Turn parsed rows into `Example`s: recognise the columns, and read their cells as text or as turns."""

@@ -10,16 +10,29 @@ from dstrain.data.formats.json_rows import DECODER
 from dstrain.data.formats.record import BadRow
 
 ABSENT: Any = object()
+"""What `lookup` returns for a missing column, as distinct from a null value."""
 
 
 @lru_cache(maxsize=4096)
 def normal(name: str) -> str:
-    """A column's name without regard to letter case and spacing."""
+    """Normalise a column's name, so that letter case, spaces, hyphens and underscores do not matter.
+
+    Example:
+        >>> normal(" Answer-Choices")
+        'answer_choices'
+    """
     return re.sub(r"[\s_-]+", "_", name.strip()).casefold()
 
 
 def lookup(value: Any, path: str) -> Any:
-    """The value under a name, or under a path such as `answers.text.0`; else `ABSENT`."""
+    """Return what a row holds under a column name or a dotted path, or `ABSENT`.
+
+    Example:
+        >>> lookup({"Answers": {"text": ["Paris"]}}, "answers.text.0")
+        'Paris'
+        >>> lookup({"prompt": "Hi"}, "response") is ABSENT
+        True
+    """
     if (found := _member(value, path)) is not ABSENT:
         return found
     first, _, rest = path.partition(".")
@@ -38,7 +51,12 @@ def _member(value: Any, name: str) -> Any:
 
 
 def structured(value: Any) -> Any:
-    """The list or object that a table's cell spells in JSON, or as Python prints it; else the value."""
+    """Parse a cell that spells a list or an object in JSON or Python. Other values are returned unchanged.
+
+    Example:
+        >>> structured("['yes', 'no']"), structured("[citation needed]")
+        (['yes', 'no'], '[citation needed]')
+    """
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     for parse in (DECODER.decode, _python_literal):
@@ -57,15 +75,20 @@ def _python_literal(source: str) -> Any:
 
 
 def is_blank(value: Any) -> bool:
+    """Return whether a cell is absent, null, an empty list or only whitespace."""
     return not value.strip() if isinstance(value, str) else value is None or value is ABSENT or value == []
 
 
 def is_empty_row(row: Mapping[str, Any]) -> bool:
+    """Return whether every cell of a row is blank."""
     return all(map(is_blank, row.values()))
 
 
 def as_text(value: Any, column: str) -> str:
-    """A text as it is, a number as it was typed, and nothing for null."""
+    """Return a cell as text: a string as it is, a number as it was typed, and "" for null.
+
+    A list, an object or a lone surrogate raises a `BadRow` that names `column`.
+    """
     if isinstance(value, str):
         try:
             value.isascii() or value.encode()
@@ -82,7 +105,7 @@ def as_text(value: Any, column: str) -> str:
 
 
 def as_texts(value: Any, column: str) -> tuple[str, ...]:
-    """A list of texts; a single text is a list of one."""
+    """Return a cell as a tuple of texts. A single text gives one, and a blank cell none."""
     value = structured(value)
     if isinstance(value, dict) and "text" in value:  # as ARC's choices and SQuAD's answers are
         value = value["text"]

@@ -37,44 +37,64 @@ _KNOWN = {*_PROMPTS, *_VAGUE_PROMPTS, *_RESPONSES, *_CONVERSATIONS, *_INPUTS, "t
 
 
 class Unrecognised(BadRow):
-    """The keys fit no layout."""
+    """A row's column names include none that is recognised as the prompt, or as the response."""
 
 
 class Ambiguous(BadRow):
-    """The keys allow several readings. That is a matter of settings, so such a row is never skipped."""
+    """A row's columns can be read in several ways. Only a setting can decide, so the row is never skipped."""
 
 
 @dataclass(frozen=True)
 class Fields:
-    """The column of each part of an example, as the row spells it."""
+    """The names of the columns that hold each part of an example, as the row spells them."""
 
     prompt: str | None
     response: str | None
     messages: str | None
     inputs: tuple[str, ...]
+    """The columns whose text is appended to the prompt."""
     definition: str | None
     optional: dict[str, str]
+    """The columns of `system`, `history`, `task`, `choices` and `references`, where the row has them."""
     description: str
-    """The reading in a few words, for the user to check."""
+    """The mapping in a few words, for the user to check: `instruction + input -> output`."""
 
 
 def template_columns(template: str | None) -> list[str]:
+    """Return the column names between a prompt template's braces.
+
+    Example:
+        >>> template_columns("Translate to {language}: {text}")
+        ['language', 'text']
+    """
     return [name for _, name, _, _ in Formatter().parse(template or "") if name]
 
 
 def is_optional_input(column: str) -> bool:
+    """Return whether a column is a usual name for the text after the instruction, which a row may lack."""
     return normal(column) in _INPUTS
 
 
 def known_columns(reading: Reading) -> set[str]:
-    """The names by which a table's header is told from a title or a row."""
+    """Return the normalised column names, usual and user-given, by which a table's header is recognised."""
     given = [*reading.columns.model_dump(exclude_none=True).values(), *template_columns(reading.template)]
     given += (reading.languages or "").split("-")
     return _KNOWN | {normal(name) for path in given for name in (path, path.partition(".")[0]) if name}
 
 
 def recognise(keys: Sequence[str], reading: Reading, given: dict[str, str], need_response: bool) -> Fields:
-    """Complete the columns `given`, in which `none` rules a part out, from the names in `keys`."""
+    """Decide which column holds which part of an example. Raises `Unrecognised` or `Ambiguous`.
+
+    Args:
+        keys: The row's column names.
+        reading: The user's settings, of which the template matters here.
+        given: The columns that are already decided, by part. The value "none" rules a part out.
+        need_response: Whether a row without a response column is an error.
+
+    Example:
+        >>> recognise(["id", "instruction", "input", "output"], Reading(), {}, True).description
+        'instruction + input -> output (not used: id)'
+    """
     names = _Names(keys, taken=[*given.values(), *template_columns(reading.template)])
     if "inputs_pretokenized" in names.free:  # P3's other columns hold token ids
         names.take("inputs", "targets")
@@ -101,7 +121,7 @@ def recognise(keys: Sequence[str], reading: Reading, given: dict[str, str], need
 
 
 class _Names:
-    """A row's keys, and which of them are not yet spoken for."""
+    """A row's column names, and which of them are not yet assigned to a part of the example."""
 
     def __init__(self, keys: Sequence[str], taken: Sequence[str]) -> None:
         self.keys = keys
@@ -138,7 +158,7 @@ class _Names:
 def _main_columns(
     names: _Names, given: dict[str, str], has_template: bool
 ) -> tuple[str | None, str | None, str | None]:
-    """The columns of the prompt and the response, or else that of a whole conversation."""
+    """Return the columns of (prompt, response, messages). A conversation has only the last."""
     prompt, response, messages = given.get("prompt"), given.get("response"), given.get("messages")
     pairs = [pair for pair in _PAIRS if all(name in names.free for name in pair)]
     if not (prompt or response or messages or has_template):

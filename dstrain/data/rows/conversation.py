@@ -1,4 +1,4 @@
-"""Conversations, as `messages` or ShareGPT spell them."""
+"""Read conversations in the `messages` and ShareGPT formats, and split off their last exchange."""
 
 from typing import Any, Literal
 
@@ -14,11 +14,12 @@ _ROLES: dict[str, Literal["system", "user", "assistant"]] = {
 
 
 def is_conversation(value: Any) -> bool:
+    """Return whether a cell is a non-empty list that begins with an object, as a list of messages does."""
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
 def as_messages(value: Any, column: str) -> list[Message]:
-    """The turns in `value`: objects with a role and a text, or [user, assistant] pairs."""
+    """Parse a cell's turns, which are objects with a role and a text, or [user, assistant] pairs."""
     value = structured(value)
     if is_blank(value):
         return []
@@ -70,7 +71,15 @@ def _part_text(part: Any, place: str) -> str:
 def last_exchange(
     messages: list[Message], need_response: bool
 ) -> tuple[tuple[Message, ...], str, str | None]:
-    """The history, the prompt and the response. Where a response is needed, an unanswered end is left off."""
+    """Split a conversation into (history, prompt, response), where the prompt is the last user turn.
+
+    With `need_response`, turns after the assistant's last are dropped. Without it, the response may be None.
+
+    Example:
+        >>> turns = [Message("user", "Hi"), Message("assistant", "Hello"), Message("user", "Bye")]
+        >>> last_exchange(turns, need_response=True)
+        ((), 'Hi', 'Hello')
+    """
     turns = _alternating(messages)
     while need_response and turns and turns[-1].role != "assistant":
         turns.pop()
@@ -83,7 +92,7 @@ def last_exchange(
 
 
 def _alternating(messages: list[Message]) -> list[Message]:
-    """Join turns that one speaker takes in a row, which many chat templates refuse."""
+    """Join consecutive turns of the same role, which many chat templates refuse."""
     turns: list[Message] = []
     for message in messages:
         if turns and turns[-1].role == message.role:

@@ -1,4 +1,4 @@
-"""Turn each row into an example, on its own, so that no row depends on what the first ones held."""
+"""Turn each row into an example by its own column names, so that a file may mix several layouts."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -24,6 +24,12 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
 
 
 class Interpreter:
+    """Converts one source's rows to `Example`s, and collects notes for the user on how it read them.
+
+    Only the direction of translation pairs carries over from row to row: the first pair decides it, unless
+    the source sets `languages`.
+    """
+
     def __init__(self, source: Source, need_response: bool) -> None:
         self._source = source
         self.need_response = need_response
@@ -32,13 +38,15 @@ class Interpreter:
         self._fields = lru_cache(maxsize=1024)(self._recognise)
         self._languages: tuple[str, ...] = ()
         self.layouts: dict[str, None] = {}
-        """Each way in which rows were read, in the order met."""
+        """The descriptions of the first few column mappings, as an ordered set."""
         self.warnings: list[str] = []
 
     def is_known(self, column: str) -> bool:
+        """Return whether a column name is a usual one, or one that the source's settings mention."""
         return normal(column) in self._known
 
     def example(self, row: Row, origin: str, card: TaskCard | None) -> Example:
+        """Convert the row at `origin`, or raise `BadRow`. `card` is its task's, if the file gave one."""
         self._languages = self._languages or self._direction(row)
         fields = self._fields(tuple(row), self._languages)
         extras = {part: _READERS[part](lookup(row, name), name) for part, name in fields.optional.items()}
@@ -80,7 +88,7 @@ class Interpreter:
         return fields
 
     def _direction(self, row: Row) -> tuple[str, ...]:
-        """The languages from and into which the row translates, or nothing if it is no translation pair."""
+        """Return the row's source and target languages, or () if it is no translation pair."""
         source = self._source
         pair = structured(row.get("translation", row.get("Translation")))
         names = list(pair) if isinstance(pair, dict) else []
@@ -120,7 +128,7 @@ class Interpreter:
     def _answering(
         self, row: Row, fields: Fields, references: tuple[str, ...]
     ) -> tuple[list[Message], tuple[str, ...]]:
-        """The turn that answers, and every answer where the cell lists several."""
+        """Return the assistant's turns, and all the answers if the response cell lists several."""
         column = fields.response or "references"
         value = lookup(row, column) if fields.response else None
         if is_conversation(value):
