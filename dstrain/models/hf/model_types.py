@@ -64,6 +64,15 @@ MODEL_TYPES = {
         "masked", lambda model, hidden: model.cls.predictions.transform(hidden), residual_in_attention=True
     ),
     "camembert": replace(_ROBERTA, lora_targets=("query", "value")),
+    "distilbert": ModelType(
+        "masked",
+        head=lambda model, hidden: model.vocab_layer_norm(model.activation(model.vocab_transform(hidden))),
+        layers="transformer.layer",
+        feed_forward_width="hidden_dim",
+        lora_targets=("q_lin", "v_lin"),
+        attention_output=r"\.out_lin$",
+        feed_forward_output=r"\.lin2$",
+    ),
     "modernbert": ModelType(
         "masked", lambda model, hidden: model.head(hidden), "layers", "final_norm", lora_targets=("Wqkv",)
     ),
