@@ -1,9 +1,11 @@
-"""Diffusion adaptation and instruction tuning on DeepSpeed ZeRO-3.
+"""Train diffusion language models and instruction-tuned models on DeepSpeed ZeRO-3.
 
-```python
-outcome = dstrain.train("config.yaml")
-dstrain.load(outcome.model).generate(["Guten Morgen!"])
-```
+Each public function does what the command of the same name does. docs/python.md is the reference.
+
+Example:
+    >>> outcome = dstrain.train("my.yaml")
+    >>> dstrain.load(outcome.model).generate(["Hund und Katze"])
+    ['dog and cat']
 """
 
 import importlib

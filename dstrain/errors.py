@@ -11,16 +11,32 @@ class DstrainError(Exception):
     """A failure that needs no traceback, such as a full disk or a rank that died."""
 
     exit_code = 1
+    """The exit status of the `dstrain` command after this error."""
 
 
 class UserError(DstrainError):
-    """A mistake in the user's input. The message names the cause and the fix."""
+    """A mistake in the user's input, with a message that names the cause and the fix.
+
+    Raise it from a method of your own to refuse a setting or a model without a traceback.
+
+    Example:
+        >>> try:
+        ...     dstrain.train("my.yaml", ["train.step=100"])
+        ... except dstrain.UserError as error:
+        ...     print(error)
+        Unknown setting 'train.step'. Did you mean 'steps'?
+    """
 
     exit_code = 2
+    """The exit status of the `dstrain` command after this error."""
 
 
 class Interrupted(KeyboardInterrupt):
-    """A stop signal, where there is nothing to save. No `except Exception` swallows it."""
+    """A stop signal arrived at a point where there is nothing to save.
+
+    The class is a `KeyboardInterrupt`, so that `except Exception` does not swallow it. Its `exit_code` is 128
+    plus the signal's number.
+    """
 
     def __init__(self, number: int) -> None:
         super().__init__(f"Stopped by {signal.Signals(number).name}.")
@@ -28,7 +44,20 @@ class Interrupted(KeyboardInterrupt):
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the closest of the known words, or all of them if none is close."""
+    """Suggest a correction for a misspelt word, as a sentence for an error message.
+
+    Args:
+        word: What the user wrote.
+        known: The valid words.
+
+    Returns:
+        A sentence that names the closest valid word, or all of them if none is close.
+
+    Example:
+        >>> from dstrain.errors import did_you_mean
+        >>> did_you_mean("cosin", ["cosine", "linear"])
+        "Did you mean 'cosine'?"
+    """
     known = sorted(known)
     if closest := difflib.get_close_matches(word, known, n=1):
         return f"Did you mean '{closest[0]}'?"
@@ -36,7 +65,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 
 def similar_path(missing: str | Path) -> str:
-    """A space and a sentence that names the closest entry beside a missing path, or nothing."""
+    """Suggest the closest name in a missing path's folder: a sentence with a leading space, or ""."""
     path = Path(missing).expanduser()
     if path.exists():
         return ""
@@ -46,7 +75,7 @@ def similar_path(missing: str | Path) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's exception, for quoting in a message."""
+    """Return the first line of an exception's message, or else its type's name, to quote in a message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
@@ -54,7 +83,7 @@ def first_line(error: BaseException) -> str:
 def explaining_os_error(
     failure: str, kind: type[DstrainError] = DstrainError, advice: str = ""
 ) -> Iterator[None]:
-    """Turn an `OSError` in the block into the message "`failure`: its cause. `advice`"."""
+    """Re-raise an `OSError` from the block as `kind`, with the message "{failure}: {cause}. {advice}"."""
     try:
         yield
     except OSError as error:

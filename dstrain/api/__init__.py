@@ -1,1 +1,1 @@
-"""What each command does, callable from Python."""
+"""The Python functions behind the commands. docs/python.md is generated from their docstrings."""

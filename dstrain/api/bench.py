@@ -24,9 +24,33 @@ def bench(
     response_tokens: int | None = None,
     trace: str | Path | None = None,
 ) -> dict[str, Any]:
-    """What `dstrain bench --json` prints. `sweep` holds values of `train.micro_batch_tokens` to compare.
+    """Time a few training steps, and measure throughput, MFU and peak memory. No run folder is written.
 
-    `trace` is a file for a profile of one step on rank 0, in Chrome's format.
+    Args:
+        config: A YAML file, a bundled recipe's name, or a dict of the same settings.
+        overrides: Settings to change, each as `"section.key=value"` with a YAML value.
+        ranks: The number of local processes to start. By default one for each GPU, or one without a GPU.
+            Under a launcher, leave it out.
+        steps: The number of steps to time. It is rounded up to a multiple of `Method.period`.
+        warmup: The number of untimed steps before those.
+        sweep: Values of `train.micro_batch_tokens` to compare. By default only the config's value is timed.
+        synthetic: Use synthetic examples and random weights, so that no data, tokenizer or weights are
+            needed.
+        prompt_tokens: The length of a synthetic prompt. By default all that `data.max_length` leaves. Setting
+            it implies `synthetic`.
+        response_tokens: The length of a synthetic response. By default `data.max_response_length`, or a
+            quarter of `data.max_length`. Setting it implies `synthetic`.
+        trace: A file to write a profile of one step on rank 0 to, in Chrome's trace format.
+
+    Returns:
+        The dict that `dstrain bench --json` prints. It has the figures of the fastest micro-batch size, such
+        as `micro_batch_tokens`, `tokens_per_s`, `mfu`, `peak_bytes` and `seconds_per_step`. `sweep` has an
+        entry for each size that was timed, and `too_large` lists the sizes that do not fit in memory.
+
+    Example:
+        >>> result = dstrain.bench("my.yaml", steps=2, sweep=[256, 512])
+        >>> [trial["micro_batch_tokens"] for trial in result["sweep"]]
+        [256, 512]
     """
     file = Path(trace).expanduser().absolute() if trace else None
     with reporting_errors_once():

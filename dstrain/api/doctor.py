@@ -8,6 +8,20 @@ from dstrain.preflight.diagnosis import Diagnosis, Finding
 
 
 def doctor(output: str | Path = ".", *, ranks: int | None = None) -> Diagnosis:
-    """`output` is a folder in which runs will go. It need not exist yet."""
+    """Check the library versions, devices, DeepSpeed, all-reduce, shared storage and kernels on every rank.
+
+    Args:
+        output: The folder in which runs will go, which all ranks must see. It need not exist yet.
+        ranks: The number of local processes to start. By default one for each GPU, or one without a GPU.
+            Under a launcher, leave it out.
+
+    Returns:
+        A `Diagnosis`, with a `Finding` for each check.
+
+    Example:
+        >>> from dstrain.api.doctor import doctor
+        >>> doctor("runs").healthy
+        True
+    """
     job = Job("dstrain.preflight.machine:examine", {"output": str(Path(output).expanduser().absolute())})
     return Diagnosis([Finding(*finding) for finding in run_job(job, ranks)])

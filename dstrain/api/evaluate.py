@@ -26,10 +26,30 @@ def evaluate(
     ranks: int | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Answer the rows of `data`, and score the answers.
+    """Run a model on a test set, and score its predictions or likelihoods.
 
-    The other keywords are those of `EvaluationSettings` and `Inference`.
-    Under a launcher, only rank 0 gets the scores.
+    Args:
+        model: An exported folder, an adapter, a run folder, a library of experts, a Hub name, or a model from
+            `dstrain.load`.
+        data: The rows to score, each with a prompt and a response: a file, a glob, a folder, a Hub name or a
+            `Source`.
+        metrics: Any of `bleu`, `bleu_uncased`, `bleu_2`, `bleu_2_uncased`, `chrf`, `rouge_1`, `rouge_2`,
+            `rouge_l`, `exact_match`, `number_match`, `distinct_2`, `accuracy`, `accuracy_norm` and `loss`.
+        ranks: The number of local processes, each with a full copy of the model. By default one for each GPU.
+            A single rank, or a loaded model, runs in this process. Under a launcher, leave it out.
+        **options: The fields of `EvaluationSettings` (`limit`, `templates`, `shots`, `shots_from`,
+            `shot_seed`, `instructions`, `per_task`, `per_category`, `all_experts`, `output`) and of
+            `Inference` (`decoding`, `precision`, `batch_tokens`, `keep_steps`, `route`, `queries`, `expert`).
+
+    Returns:
+        The scores, keyed by metric. `per_task` adds `tasks` and `task_mean`, and `per_category` adds
+        `categories` and `category_mean`. Several `templates` add `templates` and `spread`. `all_experts` adds
+        `experts`, `routes`, `retrieved`, `best_single`, `best_expert` and `oracle`. Under a launcher, ranks
+        other than 0 get an empty dict.
+
+    Example:
+        >>> dstrain.evaluate("runs/de-en", "test.jsonl", ["exact_match"], decoding={"steps": 4}, limit=200)
+        {'exact_match': 100.0}
     """
     with reporting_errors_once():
         needs(metrics)
@@ -52,7 +72,25 @@ def evaluate_predictions(
     per_task: bool = False,
     per_category: bool = False,
 ) -> dict[str, Any]:
-    """Score a file that `generate` or `evaluate` wrote."""
+    """Score a file of saved predictions, without loading a model.
+
+    Args:
+        predictions: A file that `dstrain.generate` or `dstrain.evaluate` wrote, or a `Source` for it.
+        metrics: Metric names, as for `dstrain.evaluate`. `loss`, `accuracy` and `accuracy_norm` need a file
+            that `dstrain.evaluate` wrote with those metrics, since they read saved likelihoods.
+        limit: Score only this many rows, from the start.
+        per_task: Add each task's scores as `tasks`, and their mean as `task_mean`.
+        per_category: Add each category's scores as `categories`, and their mean as `category_mean`.
+
+    Returns:
+        The scores, keyed by metric.
+
+    Example:
+        >>> from dstrain.api.evaluate import evaluate_predictions
+        >>> rows = dstrain.generate("runs/de-en", "test.jsonl", "predictions.jsonl")
+        >>> evaluate_predictions("predictions.jsonl", ["exact_match", "rouge_l"])
+        {'exact_match': 100.0, 'rouge_l': 100.0}
+    """
     needs(metrics)
     examples = list(read_examples(as_source(predictions)))[:limit]
     rows = [(Answer.saved_in(example, metrics), example) for example in examples]

@@ -1,4 +1,4 @@
-"""Add an expert to a library, and ask which expert suits some rows."""
+"""Add an expert to a library, and retrieve the expert that suits some rows."""
 
 import logging
 from pathlib import Path
@@ -28,10 +28,27 @@ def add_expert(
     base: str | None = None,
     embedder: str | None = None,
 ) -> Expert:
-    """Copy `model` into the library, with keys from the prompts in `data`.
+    """Copy a trained model or adapter into a library of experts. The library is created if it is missing.
 
-    `name` is by default their task. If there is no library yet, it is made for `base`, by default the
-    model's own, and for `embedder`.
+    Args:
+        library: The library's folder.
+        model: A peft LoRA adapter, an exported folder, a run folder or a Hub name. It must have been tuned
+            from the library's base model.
+        data: Prompts of the expert's task, whose embeddings become its retrieval keys: a file, a glob, a
+            folder, a Hub name or a `Source`.
+        name: The expert's name. By default the rows' `task`, which must then be the same in all of them.
+        keys: The most prompts to sample as retrieval keys.
+        base: For a new library, its base model. By default the one that `model` was tuned from.
+        embedder: For a new library, the sentence-transformers model that embeds keys and queries. By default
+            all-MiniLM-L6-v2.
+
+    Returns:
+        The library's `Expert` record of the new expert.
+
+    Example:
+        >>> expert = dstrain.add_expert("runs/library", "my-lora-adapter", "test.jsonl", name="phrases")
+        >>> expert.name, expert.kind, expert.keys
+        ('phrases', 'lora', 4)
     """
     place = library_at(library)
     place.check_place()
@@ -79,7 +96,21 @@ def _pretrained_base(library: Library, stored: StoredModel, base: str | None) ->
 
 
 def route(library: str | Path, data: str | Path | Source, *, queries: int = QUERIES) -> dict[str, Any]:
-    """The `expert` and the `votes` of all the rows. Rows of several tasks add those of each, as `tasks`."""
+    """Retrieve the expert for some rows: each sampled row votes for the expert that has its nearest key.
+
+    Args:
+        library: The library's folder.
+        data: Rows with a prompt, which need no response: a file, a glob, a folder, a Hub name or a `Source`.
+        queries: The most rows that vote. They are sampled with a fixed seed.
+
+    Returns:
+        A dict with the winning `expert` and the `votes` for each expert, over all the rows. If the rows have
+        several tasks, `tasks` holds the same two keys for each task.
+
+    Example:
+        >>> dstrain.route("runs/library", "animals.jsonl")
+        {'expert': 'animals', 'votes': {'animals': 6}}
+    """
     if queries < 1:
         raise UserError(f"--queries is {queries}, but a vote needs at least 1.")
     found = open_library(library)

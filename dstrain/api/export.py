@@ -25,10 +25,27 @@ def export(
     base: str | None = None,
     merge: bool = False,
 ) -> Path:
-    """Write a Hugging Face folder from the checkpoint of `step`, or the last whole one.
+    """Write a Hugging Face model folder from a run's checkpoint. This needs no GPU.
 
-    `base` says where the base model is now, for a run that needs it and has moved. A run with an adapter
-    gives a peft adapter, or with `merge` the base model with the adapter folded in.
+    A run that trained an adapter gives the adapter alone, unless `merge` is set. LoRA is in peft's format.
+
+    Args:
+        run: The run folder. A job may still be training in it.
+        output: The folder to write, which must be new or empty.
+        step: The checkpoint's step. By default the last undamaged checkpoint.
+        dtype: `fp32`, `bf16` or `fp16`. By default the run's precision, or `fp32` for an adapter.
+        shard_bytes: The size at which a new safetensors file starts.
+        base: Where the base model is now, if it has moved. A run needs its base model for any weights that it
+            did not train, as with an adapter or `model.trim_vocab`.
+        merge: Fold the run's LoRA adapter into the base model, and write the full model.
+
+    Returns:
+        The absolute path of `output`.
+
+    Example:
+        >>> folder = dstrain.export("runs/de-en", "de-en-bf16", dtype="bf16")
+        >>> (folder / "model.safetensors").is_file()
+        True
     """
     check_dtype(dtype)
     folder, target = open_run(run), new_folder(output)

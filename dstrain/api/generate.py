@@ -1,4 +1,4 @@
-"""Answer the prompts in a file."""
+"""Generate responses to the prompts in a file, or to one prompt."""
 
 from pathlib import Path
 from typing import Any
@@ -17,16 +17,52 @@ def generate(
     ranks: int | None = None,
     **inference: Any,
 ) -> list[dict[str, Any]]:
-    """Each row of `source` plus its `prediction`, in order. They also go to `output`, as JSON Lines.
+    """Generate a response to every row of a data set.
 
-    The other keywords are those of `Inference`. Under a launcher, only rank 0 gets the rows.
+    Args:
+        model: An exported folder, an adapter, a run folder, a library of experts, a Hub name, or a model from
+            `dstrain.load`.
+        source: Rows with a prompt: a file, a glob, a folder, a Hub name or a `Source`.
+        output: A JSON Lines file to write the returned rows to.
+        ranks: The number of local processes, each with a full copy of the model. By default one for each GPU.
+            A single rank, or a loaded model, runs in this process. Under a launcher, leave it out.
+        **inference: The fields of `Inference`: `decoding`, `precision`, `batch_tokens`, `keep_steps`, and for
+            a library `route`, `queries` and `expert`.
+
+    Returns:
+        The rows in the input's order, each with its own fields and a `prediction`. A library adds the
+        `expert` that answered, and `keep_steps` adds `steps`. Under a launcher, ranks other than 0 get an
+        empty list.
+
+    Example:
+        >>> rows = dstrain.generate("runs/de-en", "test.jsonl", "predictions.jsonl", decoding={"steps": 4})
+        >>> rows[0]
+        {'prompt': 'Hund und Katze', 'response': 'dog and cat', 'prediction': 'dog and cat'}
     """
     arguments = {"source": as_source(source).model_dump(mode="json"), "output": output and str(output)}
     return run_on_replicas(answer_rows, arguments, model, Inference.parse(inference), ranks)
 
 
 def generate_one(model: str | Path | Loaded, prompt: str, **inference: Any) -> dict[str, Any]:
-    """The `prediction` for one prompt, and its `steps` if they are kept."""
+    """Generate a response to one prompt in this process, as `dstrain generate --prompt` does.
+
+    Args:
+        model: An exported folder, an adapter, a run folder, a library of experts, a Hub name, or a model from
+            `dstrain.load`.
+        prompt: The text to respond to.
+        **inference: The fields of `Inference`: `decoding`, `precision`, `batch_tokens`, `keep_steps`, and for
+            a library `route`, `queries` and `expert`.
+
+    Returns:
+        A dict with the `prediction`, the text after each denoising step as `steps` (empty without
+        `keep_steps`), and the `expert` that answered (None unless the model is a library).
+
+    Example:
+        >>> from dstrain.api.generate import generate_one
+        >>> answer = generate_one("runs/de-en", "Hund und Katze", decoding={"steps": 3}, keep_steps=True)
+        >>> answer["prediction"], len(answer["steps"])
+        ('dog and cat', 3)
+    """
     replica = Replicas(model if isinstance(model, Loaded) else str(model), Inference.parse(inference))
     [answer] = replica.answer([Example(prompt)], ["prediction"])
     return answer.model_dump()

@@ -12,5 +12,20 @@ from dstrain.inference.replicas import load_model
 def load(
     model: str | Path, *, device: str | torch.device | None = None, precision: str = "auto"
 ) -> Model | Experts:
-    """Load an exported folder, a run folder's latest weights, a library, or a model from the Hub."""
+    """Load a model, or a library of experts, into this process for inference.
+
+    Args:
+        model: An exported folder, an adapter, a run folder (for its latest weights), a library of experts or
+            a Hub name.
+        device: Where to put the weights. By default `cuda` if there is a GPU, else `cpu`.
+        precision: `bf16`, `fp32`, or `auto`, which is bf16 on a GPU that supports it and fp32 elsewhere.
+
+    Returns:
+        `Experts` for a library, and otherwise a `Model`. Both have a `generate` method.
+
+    Example:
+        >>> model = dstrain.load("runs/de-en", device="cpu")
+        >>> model.generate("rot oder blau")
+        'red or blue'
+    """
     return load_model(model, *placement(device, precision))

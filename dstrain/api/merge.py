@@ -1,4 +1,4 @@
-"""Merge experts, with given weights or with the best on validation data."""
+"""Merge experts, with given weights or with weights searched on validation data."""
 
 import logging
 import math
@@ -42,10 +42,37 @@ def merge(
     limit: int | None = None,
     **inference: Any,
 ) -> dict[str, Any]:
-    """Write the merge of `models` to `output`, and return its `weights`. A `library` holds them by name.
+    """Merge models or adapters that share a base model, by a weighted sum of their task vectors.
 
-    The weights are uniform, or those given, or the best by `metric` on the first `limit` rows of `search`.
-    The other keywords are those of `Inference`, for that search.
+    Bottleneck adapters have no task vector, so they merge by the weighted mean of their tensors.
+
+    Args:
+        models: Folders or Hub names of one kind: full models, LoRA adapters or bottleneck adapters. With
+            `library`, the names of its experts.
+        output: The folder to write, which must be new or empty.
+        weights: One weight for each model. By default they are uniform, and add up to 1.
+        base: The model that they were all tuned from. By default the one that they record.
+        library: The folder of the library that holds `models`.
+        dtype: `fp32`, `bf16` or `fp16`. By default the first model's, or `fp32` for adapters.
+        search: Validation rows on which to search for the best weights, in place of `weights`: a file, a
+            glob, a folder, a Hub name or a `Source`.
+        metric: The metric that the search optimises: any one of `dstrain.evaluate`.
+        trials: The most sets of weights that the search tries.
+        limit: Search on only this many rows, from the start.
+        **inference: How the search runs the model: `decoding`, `precision` and `batch_tokens` of `Inference`.
+
+    Returns:
+        A dict with the `output` folder and the `weights` that were used. A search adds the best score, under
+        the metric's name, and the number of `trials` that it made.
+
+    Example:
+        >>> dstrain.merge(["animals", "colours"], "both", library="runs/library")["weights"]
+        [0.5, 0.5]
+        >>> found = dstrain.merge(
+        ...     ["animals", "colours"], "best", library="runs/library", search="test.jsonl", trials=4
+        ... )
+        >>> sorted(found)
+        ['loss', 'output', 'trials', 'weights']
     """
     check_dtype(dtype)
     target = new_folder(output)

@@ -1,4 +1,4 @@
-"""Say whether a job fits, and what it will cost."""
+"""Estimate whether a job fits in memory, and how long it will take."""
 
 import glob
 from collections.abc import Iterable
@@ -28,7 +28,34 @@ def plan(
     tflops: float | None = None,
     bandwidth: float | None = None,
 ) -> Plan:
-    """Plan as `dstrain plan` does. The data is read if it is on this machine, unless lengths are given."""
+    """Estimate a job's memory, communication and duration on a cluster, without loading the model's weights.
+
+    The plan uses the config's data if its files are on this machine, and synthetic examples otherwise.
+
+    Args:
+        config: A YAML file, a bundled recipe's name, or a dict of the same settings.
+        overrides: Settings to change, each as `"section.key=value"` with a YAML value.
+        site: The cluster's shape, as a `dstrain.scheduler.site.Site`: `nodes`, `gpus_per_node`, `gpu_memory`,
+            `tasks_per_node` and `mem`. By default one node with one GPU. No site file is read.
+        rehearse: Also run rank 0 alone on this machine, with fake collectives, and measure its peak memory.
+        synthetic: Use synthetic examples even if the data is on this machine.
+        prompt_tokens: The length of a synthetic prompt. By default all that `data.max_length` leaves. Setting
+            it implies `synthetic`.
+        response_tokens: The length of a synthetic response. By default `data.max_response_length`, or a
+            quarter of `data.max_length`. Setting it implies `synthetic`.
+        tflops: The TFLOP/s that a rank sustains. By default 150 on a GPU, and 0.1 on a CPU.
+        bandwidth: The GB/s that a rank receives. By default 200 between the GPUs of one node, 50 across
+            nodes, and 1 on CPUs.
+
+    Returns:
+        A `Plan`. If the job does not fit, its `remedies` list changes that would make it fit.
+
+    Example:
+        >>> from dstrain.scheduler.site import Site
+        >>> plan = dstrain.plan("my.yaml", site=Site(nodes=2, gpus_per_node=8, gpu_memory=80))
+        >>> plan.ranks, plan.precision, plan.fits
+        (16, 'bf16', True)
+    """
     loaded, cluster = load_config(config, overrides), Cluster.of(site or Site())
     if 0 in (tflops, bandwidth):
         raise UserError("--tflops and --bandwidth must be above 0.")

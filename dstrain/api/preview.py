@@ -10,4 +10,22 @@ from dstrain.training.spec import build_run_spec
 def preview(
     config: ConfigSource, overrides: Iterable[str] = (), *, examples: int = 3, ranks: int = 1
 ) -> Preview:
+    """Tokenise a config's data and describe what would be trained on, without loading the model's weights.
+
+    Args:
+        config: A YAML file, a bundled recipe's name, or a dict of the same settings.
+        overrides: Settings to change, each as `"section.key=value"` with a YAML value.
+        examples: The number of examples to show token by token, taken from each source in turn.
+        ranks: The number of ranks to work out the packing and the load balance for. No process is started.
+
+    Returns:
+        A `Preview`, with the sources, the sample examples and their loss weights, and statistics of the
+        lengths and the steps.
+
+    Example:
+        >>> from dstrain.api.preview import preview
+        >>> found = preview("my.yaml", examples=1)
+        >>> found.sources[0].examples, found.steps.total, len(found.samples)
+        (16, 100, 1)
+    """
     return preview_of(build_run_spec(load_config(config, overrides)), examples, ranks)

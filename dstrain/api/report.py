@@ -1,4 +1,4 @@
-"""Write one HTML page about some runs."""
+"""Write an HTML report of one or more runs."""
 
 from pathlib import Path
 
@@ -9,7 +9,22 @@ from dstrain.studies.history import read_histories
 
 
 def report(*runs: str | Path, output: str | Path | None = None) -> Path:
-    """By default the page is report.html: in a lone run's folder, or else in the working directory."""
+    """Write one self-contained HTML page with the curves, samples and settings of one or more runs.
+
+    This needs the `report` extra.
+
+    Args:
+        *runs: Run folders. Their curves are overlaid.
+        output: The file to write, or an existing folder for `report.html`. By default that file goes in the
+            run's folder, or for several runs in the working directory.
+
+    Returns:
+        The path of the page.
+
+    Example:
+        >>> print(dstrain.report("runs/de-en"))
+        runs/de-en/report.html
+    """
     require("report", "A report")
     from dstrain.studies.page import page
 

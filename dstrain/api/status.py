@@ -1,4 +1,4 @@
-"""How far a run has come, and the state of its checkpoints."""
+"""Report a run's progress and the state of its checkpoints."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,31 +12,58 @@ from dstrain.runs.lock import live_holder
 
 @dataclass(frozen=True)
 class CheckpointStatus:
+    """The state of one checkpoint. If its manifest is unreadable, only `step` and `damage` are set."""
+
     step: int
+    """The step after which the checkpoint was saved."""
     ranks: int | None = None
+    """The number of ranks that wrote the checkpoint. A run can resume on any other number."""
     bytes: int | None = None
+    """The total size of the checkpoint's files."""
     valid_loss: float | None = None
+    """The validation loss at that step, if it was measured."""
     damage: str | None = None
+    """What is wrong with the checkpoint, or None if no damage was found."""
 
 
 @dataclass(frozen=True)
 class Status:
+    """A run's progress and checkpoints."""
+
     state: str
     """`running`, `finished` or `stopped`."""
     held_by: str | None
+    """A description of the process that holds the run's lock, while the run is `running`."""
     step: int
-    """The last step that was logged. A resume starts from the last checkpoint."""
+    """The last step that was logged. A resume starts from the last checkpoint, which may be earlier."""
     steps: int | None
-    """Known from the first checkpoint on."""
+    """The run's total number of steps, or None before the first checkpoint."""
     last_metrics: dict[str, Any]
+    """The last line of `metrics.jsonl`."""
     checkpoints: list[CheckpointStatus]
+    """The run's checkpoints, oldest first."""
     set_aside: list[str]
-    """Damaged checkpoints that a resume moved out of the way."""
+    """The names of damaged checkpoints that a resume moved out of the way."""
     model: str | None
+    """The folder of the final export, if there is one."""
 
 
 def status(run: str | Path, *, verify: bool = False) -> Status:
-    """With `verify`, read every checkpoint through and compare it with its checksums."""
+    """Read a run's progress and check its checkpoints. A job may be training in the folder meanwhile.
+
+    Args:
+        run: The run folder.
+        verify: Read every checkpoint in full, and compare it with its checksums. Otherwise only the presence
+            and the sizes of its files are checked.
+
+    Returns:
+        A `Status`.
+
+    Example:
+        >>> status = dstrain.status("runs/de-en", verify=True)
+        >>> status.state, status.step, status.checkpoints[-1].damage
+        ('finished', 100, None)
+    """
     folder = open_run(run)
     checkpoints, steps = [], None
     for step in folder.checkpoint_steps():

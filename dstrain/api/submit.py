@@ -18,11 +18,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Submission:
+    """A Slurm job that was queued, or after a dry run only its script."""
+
     script: str
-    """Empty if there is nothing to do."""
+    """The sbatch script. It is empty if a library already has all its experts, so that nothing was queued."""
     job_id: str | None = None
-    """None after a dry run, as is the log."""
+    """Slurm's job id, or None if nothing was queued."""
     log: Path | None = None
+    """The job's log file, or None if nothing was queued."""
 
 
 def submit(
@@ -36,9 +39,32 @@ def submit(
     experts: bool = False,
     max_parallel: int | None = None,
 ) -> Submission:
-    """Queue `dstrain train`. The job keeps the config as it is now, whatever becomes of the file.
+    """Queue a training run on Slurm. The job saves before each time limit, and requeues itself.
 
-    With `experts`, or an `experts` section, it is a job array: a task for each expert that is not finished.
+    The job gets a copy of the config, so later edits to the file do not affect it. A config with an `experts`
+    section becomes a job array, with a task for each unfinished expert.
+
+    Args:
+        config: A YAML file, a bundled recipe's name, or a dict of the same settings.
+        overrides: Settings to change, each as `"section.key=value"` with a YAML value.
+        site: What to ask Slurm for, as a `dstrain.scheduler.site.Site`, whose fields are the flags of
+            `dstrain submit`. `load_site` in that module reads a site file.
+        accept_changes: Resume although the config or the data has changed since the last checkpoint.
+        check: Before queueing, tokenise the data, plan the memory and, except in a dry run, fetch the model.
+            Turn it off if the model or the data does not exist yet.
+        dry_run: Return the script, and queue nothing. This needs no Slurm.
+        experts: Train a library of experts even though the config has no `experts` section.
+        max_parallel: For a library, the most experts that train at once.
+
+    Returns:
+        A `Submission`, with the script, the job's id and its log file.
+
+    Example:
+        >>> from dstrain.api.submit import submit
+        >>> from dstrain.scheduler.site import Site
+        >>> site = Site(nodes=2, gpus_per_node=8, time="24:00:00")
+        >>> "#SBATCH --nodes=2" in submit("my.yaml", site=site, dry_run=True).script
+        True
     """
     frozen = load_config(config, overrides).anchored()
     output = Path(frozen.output)
@@ -66,7 +92,26 @@ def submit(
 def submit_command(
     arguments: Sequence[str], *, site: Site, on_ranks: bool, dry_run: bool = False
 ) -> Submission:
-    """Queue the command whose words follow `dstrain`. Unless it runs `on_ranks`, it gets one task."""
+    """Queue any other `dstrain` command on Slurm.
+
+    Args:
+        arguments: The words of the command line that follow `dstrain`.
+        site: What to ask Slurm for, as a `dstrain.scheduler.site.Site`.
+        on_ranks: Whether the command runs on several ranks, as those with a `--ranks` option do. If not, the
+            job asks for one task on one node.
+        dry_run: Return the script, and queue nothing. This needs no Slurm.
+
+    Returns:
+        A `Submission`, with the script, the job's id and its log file.
+
+    Example:
+        >>> from dstrain.api.submit import submit_command
+        >>> from dstrain.scheduler.site import Site
+        >>> words = ["evaluate", "runs/de-en", "--data", "test.jsonl"]
+        >>> job = submit_command(words, site=Site(gpus_per_node=4), on_ranks=True, dry_run=True)
+        >>> "evaluate runs/de-en --data test.jsonl" in job.script, job.job_id
+        (True, None)
+    """
     if not on_ranks:
         if site.nodes > 1 or site.tasks > 1:
             log.info(f"`dstrain {arguments[0]}` is one process, so the job asks for one task on one node.")
@@ -103,7 +148,7 @@ def _hand_over(job: BatchJob, dry_run: bool) -> Submission:
 def _pending_experts(
     config: Config, site: Site, accept_changes: bool, check: bool, fetch: bool
 ) -> tuple[list[str], int | None]:
-    """And the host memory that a node needs, if it was planned."""
+    """Return the experts that the library lacks, and with `check` the host memory that a node needs."""
     if check:
         from dstrain.preflight.submission import check_library
 

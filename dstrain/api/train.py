@@ -1,4 +1,4 @@
-"""Train one model, or a library of experts. Either continues where it stopped."""
+"""Train one model or a library of experts. Both resume from their last checkpoint."""
 
 from collections.abc import Iterable
 
@@ -18,9 +18,25 @@ def train(
     ranks: int | None = None,
     accept_changes: bool = False,
 ) -> Outcome:
-    """Train as `dstrain train` does. `config` is a YAML file, a recipe's name or a mapping.
+    """Train a model, or resume its run from the last checkpoint, and export the result.
 
-    The ranks are new processes, unless a launcher such as srun has started this one as a rank.
+    The ranks are new processes, unless a launcher such as srun or torchrun has started this process as a
+    rank.
+
+    Args:
+        config: A YAML file, a bundled recipe's name, or a dict of the same settings.
+        overrides: Settings to change, each as `"section.key=value"` with a YAML value.
+        ranks: The number of local processes to start. By default one for each GPU, or one without a GPU.
+            Under a launcher, leave it out.
+        accept_changes: Resume although the config or the data has changed since the last checkpoint.
+
+    Returns:
+        An `Outcome`, whose `model` is the exported folder once the run has finished.
+
+    Example:
+        >>> outcome = dstrain.train("my.yaml", ["output=runs/short", "train.steps=10"], ranks=2)
+        >>> outcome.finished, outcome.step
+        (True, 10)
     """
     with reporting_errors_once():
         values = load_config(config, overrides).anchored().model_dump(mode="json")
@@ -41,7 +57,27 @@ def train_experts(
     index: int | None = None,
     accept_changes: bool = False,
 ) -> LibraryOutcome:
-    """Train the experts that the library at `output` lacks, or only the config's expert number `index`."""
+    """Train the experts that the library in the config's `output` folder lacks, one for each task.
+
+    Finished experts are skipped, and an interrupted one resumes. This needs the `retrieval` extra.
+
+    Args:
+        config: A YAML file, a bundled recipe's name, or a dict of the same settings.
+        overrides: Settings to change, each as `"section.key=value"` with a YAML value.
+        ranks: The number of local processes to start. By default one for each GPU, or one without a GPU.
+            Under a launcher, leave it out.
+        index: Train only the config's expert with this index, from 0, as a task of a Slurm job array does.
+        accept_changes: Resume an expert although the config or the data has changed since its last
+            checkpoint.
+
+    Returns:
+        A `LibraryOutcome`, with the names of the experts that were trained, skipped and left unfinished.
+
+    Example:
+        >>> outcome = dstrain.train_experts("library.yaml", ["output=runs/new-library"])
+        >>> sorted(outcome.trained)
+        ['animals', 'colours', 'numbers']
+    """
     with reporting_errors_once():
         values = load_config(config, overrides).anchored().model_dump(mode="json")
         require("retrieval", "A library of experts")

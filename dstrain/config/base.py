@@ -1,4 +1,4 @@
-"""The base of every group of settings, and validation with messages that a user can act on."""
+"""The base class of all settings, whose validation errors name the key and suggest a fix."""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self, get_args
@@ -9,7 +9,7 @@ from dstrain.errors import UserError, did_you_mean
 
 
 def as_list(value: Any) -> Any:
-    """For a setting that takes a list: a lone value is a list of one, and null is an empty one."""
+    """Coerce the value of a setting that takes a list: a scalar becomes a list of one, and null is empty."""
     return [value] if isinstance(value, str | int | float) else value or ()
 
 
@@ -17,7 +17,7 @@ Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 
 
 class Settings(BaseModel):
-    """Typed, immutable settings that refuse unknown keys. A field's docstring is its documentation."""
+    """A frozen pydantic model that refuses unknown keys. A field's docstring is its documentation."""
 
     model_config = ConfigDict(
         extra="forbid",
@@ -29,7 +29,25 @@ class Settings(BaseModel):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], section: str = "") -> Self:
-        """Validate `values`, which the user wrote under `section`."""
+        """Validate a mapping. A mistake raises `UserError`, with a message that names the key.
+
+        Args:
+            values: The settings as the user wrote them.
+            section: The config section that holds them, which prefixes the keys in messages.
+
+        Returns:
+            An instance of the class.
+
+        Example:
+            >>> from dstrain.methods.base import MethodSettings
+            >>> class MySettings(MethodSettings):
+            ...     margin: float = 1.0
+            >>> MySettings.parse({"margin": 2}, "method").margin
+            2.0
+            >>> MySettings.parse({"margn": 2}, "method")
+            Traceback (most recent call last):
+            dstrain.errors.UserError: Unknown setting 'method.margn'. Did you mean 'margin'?
+        """
         try:
             return cls.model_validate(values)
         except ValidationError as error:

@@ -1,4 +1,4 @@
-"""One rank's share of a step."""
+"""Split a step's examples into each rank's micro-batches."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,13 +9,18 @@ from dstrain.data.tokens import Tokens
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """The examples that one rank runs in one forward and backward pass."""
+
     examples: list[Tokens]
+    """The tokenised examples, without padding. There is at least one."""
     slots: list[int]
-    """Each example's place in its step. With the seed and the step, it keys the example's noise."""
+    """Each example's index in its step. Key noise on the seed, the step and this, never on the rank."""
     seed: int
+    """The run's `train.seed`."""
     step: int
+    """The step's number, from 1. It is 0 in validation."""
     filler: bool = False
-    """The rank has no data in this round, and runs one example at zero weight to stay in lockstep."""
+    """True if the rank has no data for this pass, and runs one example at zero weight to join collectives."""
 
 
 def micro_batches(
@@ -28,7 +33,28 @@ def micro_batches(
     ranks: int,
     budget: int,
 ) -> list[MicroBatch]:
-    """This rank's micro-batches. Every rank gets the same number."""
+    """Balance a step's examples over ranks and micro-batches by their cost, and return one rank's part.
+
+    Args:
+        examples: All the examples of the step, the same on every rank.
+        cost: Gives an example's number of tokens, as `Method.cost` does.
+        seed: The run's seed, to record in each micro-batch.
+        step: The step's number, to record in each micro-batch.
+        rank: The rank whose micro-batches to return.
+        ranks: The number of ranks.
+        budget: The most tokens in a micro-batch. An example above the budget gets a micro-batch to itself.
+
+    Returns:
+        The rank's micro-batches. Every rank gets the same number, with filler where examples run out.
+
+    Example:
+        >>> from dstrain.data.batches import micro_batches
+        >>> from dstrain.data.tokens import Role, Tokens
+        >>> examples = [Tokens.join(([5, 6, 7], Role.RESPONSE))] * 3
+        >>> batches = micro_batches(examples, len, seed=0, step=1, rank=1, ranks=2, budget=4)
+        >>> [batch.filler for batch in batches]
+        [False, True]
+    """
     costs = [cost(example) for example in examples]
     cheapest = costs.index(min(costs))
     batches = []

@@ -1,4 +1,4 @@
-"""A data set as tokens, ready to be drawn from in any order."""
+"""A tokenised data set with random access, backed by the token cache."""
 
 import logging
 from collections import Counter, defaultdict
@@ -29,9 +29,11 @@ class Portion:
     """The examples that a corpus takes from one source."""
 
     source: Source
+    """The source's path and reading settings."""
     entry: Entry
+    """The token cache's entry, with all the tokenised examples of the source."""
     chosen: np.ndarray
-    """Their numbers in the entry, in order."""
+    """The indices in `entry` of the examples that are taken, in order."""
     counts: dict[str, int]
     """How many of the source's rows were skipped, dropped, cut or left out, by reason."""
 
@@ -39,20 +41,22 @@ class Portion:
         return len(self.chosen)
 
     def column(self, name: str) -> np.ndarray:
+        """Return one field of `cache.entry.INDEX` for each chosen example."""
         return self.entry.index[name][self.chosen]
 
 
 class Corpus:
-    """The examples of its portions, one portion after another."""
+    """The tokenised examples of one or more sources, concatenated. `corpus[index]` gives a `Tokens`."""
 
     def __init__(self, portions: Sequence[Portion], weighted: bool = True) -> None:
         self.counts = sum((Counter(portion.counts) for portion in portions), Counter[str]())
         self.portions = [portion for portion in portions if len(portion)]
         self.sizes = [len(portion) for portion in self.portions]
         self.quotas = quotas(self.sizes, [p.source.weight if weighted else None for p in self.portions])
-        """How many examples of each portion make an epoch."""
+        """The number of examples that an epoch takes from each portion."""
         self.starts = np.cumsum([0, *self.sizes[:-1]])
         self.lengths = self.column("length")
+        """Each example's number of tokens."""
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -62,17 +66,17 @@ class Corpus:
         return entry[number]
 
     def example(self, index: int) -> Example:
-        """The example as text, whole, and without its `row`."""
+        """Return the example at `index` as text, untruncated and without its `row`."""
         entry, number = self._locate(index)
         return entry.example(number)
 
     def column(self, name: str) -> np.ndarray:
-        """A field of `cache.entry.INDEX` for every example."""
+        """Return one field of `cache.entry.INDEX` for every example."""
         return np.concatenate([portion.column(name) for portion in self.portions])
 
     @cached_property
     def fingerprint(self) -> str:
-        """Identifies the tokens, their order and the mixture's shares, whatever the files are called."""
+        """A hash of the tokens, their order and the mixture's shares. File names do not affect it."""
         digest = xxhash.xxh3_128(self.column("digest").tobytes())
         if self.quotas != self.sizes:
             digest.update(repr([self.sizes, self.quotas]).encode())
@@ -85,10 +89,11 @@ class Corpus:
         return "; ".join([f"{len(self):,} example{'s' * (len(self) != 1)}", *notes])
 
     def used_ids(self) -> np.ndarray:
+        """Return the sorted token ids that occur in the corpus."""
         return reduce(np.union1d, [portion.entry.used_ids(portion.chosen) for portion in self.portions])
 
     def first_indices(self, count: int) -> list[int]:
-        """The first examples of each source in turn."""
+        """Return up to `count` indices, taken round-robin from the start of each source."""
         firsts = [
             range(start, start + min(size, count))
             for start, size in zip(self.starts, self.sizes, strict=True)
@@ -96,6 +101,7 @@ class Corpus:
         return [index for turn in zip_longest(*firsts) for index in turn if index is not None][:count]
 
     def first_examples(self, count: int) -> list[Example]:
+        """Return the examples at `first_indices(count)` as text."""
         return [self.example(index) for index in self.first_indices(count)]
 
     def _locate(self, index: int) -> tuple[Entry, int]:
@@ -106,7 +112,24 @@ class Corpus:
 
 
 def load_corpora(data: DataConfig, layout: Layout, max_length: int) -> tuple[Corpus, Corpus | None]:
-    """The training examples and the validation examples, if there are any."""
+    """Tokenise a config's training and validation data, or read them from the token cache.
+
+    Args:
+        data: The config's `data` section.
+        layout: The method's `Layout`, which turns examples into tokens.
+        max_length: The most tokens in an example. `data.overlong` decides what happens to longer ones.
+
+    Returns:
+        The training `Corpus`, and the validation `Corpus` or None.
+
+    Example:
+        >>> from dstrain.config.loading import load_config
+        >>> from dstrain.data.corpus import load_corpora
+        >>> layout = dstrain.load("FacebookAI/xlm-roberta-base").method.layout
+        >>> train, valid = load_corpora(load_config("my.yaml").data, layout, max_length=32)
+        >>> len(train), valid
+        (16, None)
+    """
     limits = Limits(max_length, data.max_response_length, data.overlong)
     # Find all sources before reading any, so that a misspelt name does not wait for the tokeniser.
     train_readers, valid_readers = _readers(data, "train"), _readers(data, "valid")
@@ -139,7 +162,7 @@ def _portion(reader: Reader, data: DataConfig, layout: Layout, limits: Limits) -
 
 
 def _report_layouts(portions: list[Portion]) -> None:
-    """One line for each layout, since a mixture can have hundreds of sources."""
+    """Log one line for each row layout rather than each source, since a mixture can have hundreds."""
     paths = defaultdict(list)
     for portion in portions:
         paths["; ".join(portion.entry.manifest.layouts)].append(portion.source.path)

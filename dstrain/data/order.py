@@ -1,4 +1,4 @@
-"""Which examples a step holds: a function of the seed and the step number alone."""
+"""The assignment of examples to steps, as a function of the seed and the step's number alone."""
 
 import math
 
@@ -9,10 +9,12 @@ from dstrain.errors import UserError
 
 
 class ExampleOrder:
-    """Shuffles each epoch afresh and cuts it into steps of so many examples, or so many tokens.
+    """Shuffles a corpus for each epoch, and cuts the epoch into steps.
 
-    In a weighted mixture an epoch takes its quota from each source, going on where the last epoch stopped,
-    so that no example of a source comes round again before all the others have.
+    A step holds `batch_size` examples or, if `batch_tokens` is given, about that many tokens.
+
+    In a weighted mixture, an epoch takes its quota from each source and continues where the last epoch
+    stopped, so that no example of a source repeats before all the others have been used.
     """
 
     def __init__(self, corpus: Corpus, seed: int, batch_size: int | None, batch_tokens: int | None) -> None:
@@ -32,7 +34,7 @@ class ExampleOrder:
         self._epoch = -1
 
     def examples(self, step: int) -> np.ndarray:
-        """The corpus indices of `step`, which counts from 1. Any step costs at most one shuffle."""
+        """Return the corpus indices of `step`, which counts from 1. Any step costs at most one shuffle."""
         epoch, index = divmod(step - 1, self.steps_per_epoch)
         if epoch != self._epoch:
             self._epoch = epoch
@@ -41,6 +43,7 @@ class ExampleOrder:
         return self._shuffled[self._cuts[index] : self._cuts[index + 1]]
 
     def _members(self, epoch: int) -> np.ndarray:
+        """Return the corpus indices that make up an epoch, before shuffling."""
         corpus = self._corpus
         if corpus.quotas == corpus.sizes:
             return np.arange(len(corpus))
@@ -51,7 +54,10 @@ class ExampleOrder:
         return np.concatenate(members)
 
     def _cut(self, ends: np.ndarray) -> np.ndarray:
-        """Where each step begins. A mixture's epochs differ a little in tokens, and its steps with them."""
+        """Return the steps' boundaries in an epoch, given the cumulative sizes of its shuffled examples.
+
+        A mixture's epochs differ a little in their total tokens, so their steps are scaled to match.
+        """
         steps = np.arange(self.steps_per_epoch + 1)
         cuts = ends.searchsorted(steps * self._step_size * (ends[-1] / self._usual_total), side="right")
         cuts[-1] = len(ends)

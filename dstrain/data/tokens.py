@@ -1,4 +1,4 @@
-"""An example as token ids, each with the role that decides whether it is scored."""
+"""A tokenised example: token ids, each with a role that decides whether the loss scores it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,21 +11,43 @@ from dstrain.data.example import Example
 
 
 class Role(IntEnum):
+    """The part of an example that a token belongs to."""
+
     FRAME = 0
-    """BOS, separators, role headers and template text: never scored."""
+    """BOS, separators, role headers and template text, which are never scored."""
     PROMPT = 1
+    """The prompt's text, which is scored only if the method asks, as `method.prompt_weight` does."""
     RESPONSE = 2
+    """The response's text, which is scored."""
     END = 3
-    """Closes a response, and is scored with it."""
+    """The token that ends a response, which is scored with the response."""
 
 
 @dataclass(frozen=True)
 class Tokens:
+    """One tokenised example. `len` counts its tokens, and a slice or a boolean mask selects some of them."""
+
     ids: np.ndarray
+    """The tokenizer's ids, as a one-dimensional int32 array."""
     roles: np.ndarray
+    """The `Role` of each token, as a uint8 array."""
 
     @classmethod
     def join(cls, *spans: tuple[Sequence[int], Role]) -> Self:
+        """Concatenate spans of token ids into one example.
+
+        Args:
+            *spans: Pairs of a sequence of ids and the `Role` that all of those ids have.
+
+        Returns:
+            The example.
+
+        Example:
+            >>> from dstrain.data.tokens import Role, Tokens
+            >>> tokens = Tokens.join(([7, 8], Role.PROMPT), ([9], Role.RESPONSE), ([2], Role.END))
+            >>> tokens.ids[tokens.answer].tolist(), tokens.count(Role.PROMPT)
+            ([9, 2], 2)
+        """
         ids = np.array([token for span, _ in spans for token in span], dtype=np.int32)
         roles = np.array([role for _, role in spans], dtype=np.uint8)
         return cls(ids, roles.repeat([len(span) for span, _ in spans]))
@@ -37,24 +59,26 @@ class Tokens:
         return type(self)(self.ids[selection], self.roles[selection])
 
     def count(self, role: Role) -> int:
+        """Return the number of tokens that have `role`."""
         return int(np.count_nonzero(self.roles == role))
 
     @property
     def answer(self) -> np.ndarray:
-        """True for the response's tokens and the token that ends it."""
+        """A boolean mask that is true for the `RESPONSE` and `END` tokens."""
         return self.roles >= Role.RESPONSE
 
     def without_first(self, count: int, role: Role) -> Self:
-        """Drop the first `count` tokens that have `role`."""
+        """Return a copy without the first `count` tokens that have `role`."""
         matches = self.roles == role
         return self[~matches | (matches.cumsum() > count)]
 
 
 class Layout(Protocol):
-    """How a method turns examples into tokens. It must pickle, so that workers can share the job."""
+    """A method's way to turn examples into `Tokens`. It must pickle, so that worker processes can run it."""
 
     @property
     def fingerprint(self) -> str:
-        """Changes whenever the same examples would give other tokens."""
+        """A key for the token cache, which must change whenever the same examples would give other tokens."""
 
-    def __call__(self, examples: Sequence[Example]) -> list[Tokens]: ...
+    def __call__(self, examples: Sequence[Example]) -> list[Tokens]:
+        """Tokenise the examples, and return one `Tokens` for each, in order."""

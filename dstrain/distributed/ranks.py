@@ -1,4 +1,4 @@
-"""The ranks of a job, as one of them sees them."""
+"""One process's handle on a distributed job: its rank, its device, and communication with other ranks."""
 
 import itertools
 import math
@@ -27,21 +27,28 @@ _FAREWELL_SECONDS = 30
 
 
 class Ranks:
-    """The store works from the start, on any thread. Collectives need `connect`, and the main thread."""
+    """This process's rank and device, and its communication with the other ranks.
+
+    `rank` counts from 0 to `size - 1`, and `local_rank` does so within the node. Every rank must call the
+    same communication methods in the same order. `sum`, `gather` and `from_main` are collectives: they need
+    `connect`, which the trainer has called before a method starts, and the main thread. `barrier` and the
+    `post_to` methods use the key-value store, which works from the start and on any thread.
+    """
 
     def __init__(self, identity: Identity, store: dist.Store, signals: Signals, watchdog: Watchdog) -> None:
         self.rank, self.size, self.local_rank = identity.rank, identity.size, identity.local_rank
         self.is_main = identity.rank == 0
+        """Whether this is rank 0."""
         self.signals = signals
         self.watchdog = watchdog
         self.launch_id = bytes(store.compare_set("launch", "", uuid.uuid4().hex[:12])).decode()
-        """The same on all ranks, and new at every start."""
+        """An id that is the same on all ranks, and new each time that the job starts."""
         self._store = store
         self._barriers, self._posts = itertools.count(), itertools.count()
 
     @cached_property
     def device(self) -> torch.device:
-        """Chosen among the visible GPUs, since Slurm may show each task only its own."""
+        """This rank's GPU, or the CPU. The index is among the visible GPUs, as Slurm may show only one."""
         if not (count := usable_gpus()):
             return torch.device("cpu")
         if count > 1 and self.local_rank >= count:
@@ -49,7 +56,7 @@ class Ranks:
         return torch.device("cuda", self.local_rank % count)
 
     def connect(self, timeout_minutes: float = 30) -> None:
-        """Form the training group: NCCL on GPUs, gloo otherwise."""
+        """Initialise the process group, with NCCL on GPUs and gloo otherwise, unless it exists already."""
         self.barrier()  # where the watchdog, not a collective's timeout, waits for a rank that is late
         on_gpu = self.device.type == "cuda"
         # DeepSpeed reads these, and takes the local rank for the device's index.
@@ -71,7 +78,7 @@ class Ranks:
         )
 
     def disconnect(self) -> None:
-        """Wait for all, then let each rank go its own way."""
+        """Wait for all ranks, then stop the watchdog and destroy the process group."""
         self.barrier()
         self.watchdog.stop()
         self._store.set(f"left/{self.rank}", "")
@@ -88,30 +95,67 @@ class Ranks:
         self._wait_for([f"{key}/open"])
 
     def sum(self, values: Sequence[float | torch.Tensor]) -> list[float]:
-        """Add up each value over the ranks, in one collective and one wait for the device."""
+        """All-reduce several scalars in float64, with one collective and one device synchronisation.
+
+        Args:
+            values: This rank's numbers or scalar tensors.
+
+        Returns:
+            Each value's sum over all ranks.
+
+        Example:
+            >>> loss, count = ranks.sum([0.5, 1])
+            >>> loss / count
+            0.5
+        """
         totals = torch.stack([self._on_device(value) for value in values])
         dist.all_reduce(totals)
         return totals.tolist()
 
     def gather(self, value: Value) -> list[Value]:
-        """Every rank's value, on every rank."""
+        """All-gather a Python object.
+
+        Args:
+            value: This rank's object, which must pickle.
+
+        Returns:
+            Every rank's object, in rank order.
+
+        Example:
+            >>> ranks.gather(ranks.rank) == list(range(ranks.size))
+            True
+        """
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value)
         return values
 
     def from_main(self, compute: Callable[[], Value]) -> Value:
-        """Call `compute` on rank 0 alone, and give all ranks its result."""
+        """Call a function on rank 0 alone, and broadcast its result.
+
+        Args:
+            compute: A function without arguments, whose result must pickle.
+
+        Returns:
+            Rank 0's result, on every rank.
+
+        Example:
+            >>> ranks.from_main(lambda: ranks.rank)
+            0
+        """
         values: list[Any] = [compute() if self.is_main else None]
         dist.broadcast_object_list(values)
         return values[0]
 
     def post_to_main(self, text: str) -> list[str]:
-        """Rank 0 waits for every rank's text; the others go on with nothing. Safe on a background thread."""
+        """Gather a text from each rank on rank 0, through the store. This is safe on a background thread.
+
+        Rank 0 waits for all the texts. The other ranks do not wait, and get an empty list.
+        """
         keys = self._post(text)
         return self._read_posts(keys) if self.is_main else []
 
     def post_to_all(self, text: str) -> list[str]:
-        """As `gather`, through the store, so it needs no working device."""
+        """All-gather a text from each rank through the store, which needs no working device."""
         return self._read_posts(self._post(text))
 
     def _post(self, text: str) -> list[str]:
@@ -130,7 +174,7 @@ class Ranks:
         return torch.full((), value, dtype=torch.float64, device=self.device)  # a copy would wait
 
     def _wait_for(self, keys: list[str], seconds: float = math.inf) -> None:
-        """By polling, since the store's own wait would lock other threads out."""
+        """Poll until the store has all the keys, since the store's own wait would lock other threads out."""
         started = time.monotonic()
         while not self._store.check(keys) and (waited := time.monotonic() - started) < seconds:
             time.sleep(min(_POLL_SECONDS + waited / 20, _LONGEST_POLL_SECONDS))

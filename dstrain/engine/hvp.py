@@ -1,11 +1,13 @@
-"""Gradients and exact Hessian-vector products over ZeRO-3 shards, apart from the engine's own.
+"""Gradients and exact Hessian-vector products on ZeRO-3 shards, separate from the engine's own gradients.
 
-DeepSpeed's hooks do not survive a double backward. So these passes run on a copy of the network that has
-no weights and no hooks. It gathers the engine's shards a layer at a time, and holds only the latest.
+DeepSpeed's hooks do not survive a double backward. So these passes run on a copy of the network that has no
+weights and no DeepSpeed hooks. The copy all-gathers the engine's shards a layer at a time, and keeps only the
+latest layer.
 
-No weight is a leaf of that graph, or its whole gradient would wait there for the second backward pass.
-All weights hang on one scalar, ε in L(θ + εv). The first backward pass gives the graph of dL/dε = ⟨∇L, v⟩.
-The second reads v a layer at a time, and adds each layer's part of Hv to this rank's shards at once.
+No weight is a leaf of the autograd graph, because its unsharded gradient would then stay in memory until the
+second backward pass. Instead all weights depend on one scalar leaf, ε in L(θ + εv). The first backward pass
+builds the graph of dL/dε = ⟨∇L, v⟩. The second all-gathers v a layer at a time, and adds each layer's part of
+Hv to this rank's shards at once.
 """
 
 import math
@@ -27,22 +29,58 @@ from dstrain.engine.units import unit_of_each_weight
 from dstrain.kernels.matmul import linear
 
 Loss = Callable[[], Tensor]
-"""Runs the twin's network on a micro-batch. Gives its share of a loss that is summed over all ranks."""
+"""A function that runs `ShardedHvp.network` on one micro-batch, and returns its part of the total loss."""
 
 
 class ShardedHvp:
-    """A vector over the trainable weights is one flat fp32 tensor, with this rank's shard of each."""
+    """Computes gradients and exact Hessian-vector products of a loss, on weights that ZeRO-3 has sharded.
+
+    A method gets one from `MethodContext.hvp`. Its losses must run on `hvp.network`, a copy of the network in
+    eval mode that reads the engine's current weights. The engine's own gradients are not touched.
+
+    A vector over the trainable weights is a flat fp32 tensor of `hvp.size` elements, which holds this rank's
+    shard of each weight. All ranks must make the same calls, with the same number of losses.
+
+    Example:
+        >>> from functools import partial
+        >>> import torch
+        >>> from dstrain.methods.sft.method import Sft
+        >>> class Sharpness(Sft):
+        ...     '''Logs g·Hg / g·g, the curvature of the summed loss along its gradient g.'''
+        ...
+        ...     needs_hvp = True
+        ...
+        ...     def start(self, context):
+        ...         self.context = context
+        ...
+        ...     def before_step(self, examples, step):
+        ...         hvp, ranks = self.context.hvp, self.context.ranks
+        ...
+        ...         def loss(batch):
+        ...             scored = self.scored(batch.examples, ranks.device)
+        ...             return (not batch.filler) * hvp.network.twice_differentiable_loss(*scored)
+        ...
+        ...         losses = [partial(loss, batch) for batch in self.context.micro_batches(examples, step)]
+        ...         gradient, _ = hvp.gradient(losses)
+        ...         product, unused = torch.zeros_like(gradient), gradient.new_zeros(1, requires_grad=True)
+        ...         hvp.curvature(losses, unused)(gradient, product)
+        ...         above, below = ranks.sum([gradient @ product, gradient @ gradient])
+        ...         return {"sharpness": above / below}
+    """
 
     def __init__(self, network: nn.Module, copy: Any, ranks: Ranks, dtype: torch.dtype) -> None:
-        """Both are still weightless. The engine will shard `network`; `copy` becomes the twin's."""
+        """Connect `copy` to the weights of `network`, which the engine will shard.
+
+        Both must still be on the meta device. `copy` becomes `self.network`.
+        """
         self.network, self.ranks, self.dtype = copy.eval(), ranks, dtype
         self.epsilon = torch.zeros((), device=ranks.device, requires_grad=True)
         self.direction: Tensor | None = None
-        """The vector v, during a second backward pass."""
+        """Internal: the vector v, during a second backward pass."""
         self.sums: Tensor | None = None
-        """Where a backward pass adds the weights' gradients, if they are wanted."""
+        """Internal: the vector to which a backward pass adds the weights' gradients, if they are wanted."""
         self.gathered: Any = WeakIdKeyDictionary()
-        """For the storage of each gathered weight that is alive, its weight."""
+        """Internal: maps the storage of each live all-gathered tensor to its `_Weight`."""
         self.size, weights = 0, {}
         for parameter in network.parameters():
             share = math.ceil(parameter.numel() / ranks.size) if parameter.requires_grad else 0
@@ -51,7 +89,7 @@ class ShardedHvp:
         units = unit_of_each_weight(network).items()
         self.unit_of = {weights[key]: [weights[id(other)] for other in unit] for key, unit in units}
         self.whole: dict[_Weight, Tensor] = {}
-        """The unit that was gathered last."""
+        """Internal: the unsharded weights of the layer that was all-gathered last."""
         self.whole_direction: dict[_Weight, Tensor] = {}
         bucket_size = 12 * copy.architecture.config.hidden_size**2  # about a layer
         self.reducer = Reducer(ranks.size, torch.float32, bucket_size, self._add_to_sums)
@@ -61,7 +99,15 @@ class ShardedHvp:
         copy.to(ranks.device)
 
     def gradient(self, losses: Sequence[Loss]) -> tuple[Tensor, Tensor]:
-        """The gradient as a vector, and this rank's share of the loss."""
+        """Compute the gradient ∇L, where L is the sum of the losses of all ranks.
+
+        Args:
+            losses: A function for each of this rank's micro-batches, which runs `hvp.network` and returns a
+                scalar loss.
+
+        Returns:
+            This rank's shard of ∇L as a vector, and the sum of this rank's losses.
+        """
         gradient, shares = torch.zeros(self.size, device=self.ranks.device), []
         for loss in losses:
             with self._passes(sums=gradient):
@@ -71,9 +117,18 @@ class ShardedHvp:
         return gradient, torch.stack(shares).sum()
 
     def curvature(self, losses: Sequence[Loss], other: Tensor) -> Callable[[Tensor, Tensor | None], Tensor]:
-        """A function of a vector v. It returns this rank's share of ∂⟨∇L, v⟩/∂`other`.
+        """Build a function for the Hessian-vector products and mixed second derivatives of the loss L.
 
-        Given a second vector, it also adds Hv to that one.
+        Args:
+            losses: As for `gradient`, but twice differentiable. A single loss is run once, and its graph is
+                reused. Several losses are run again for each product.
+            other: A tensor that requires gradients and on which the losses may depend, such as a learned
+                prompt.
+
+        Returns:
+            A function `multiply(v, product)` of this rank's shard of a vector v. It returns this rank's part
+            of ∂⟨∇L, v⟩/∂`other`, and adds this rank's shard of Hv to the vector `product`. Pass None as
+            `product` to skip Hv, but only in the last call, since that frees a reused graph.
         """
         kept = self._slope(losses[0]) if len(losses) == 1 else None  # a lone graph serves every product
 
@@ -91,6 +146,7 @@ class ShardedHvp:
         return multiply
 
     def _slope(self, loss: Loss) -> Tensor:
+        """Run the forward and the first backward pass, and return dL/dε with its graph."""
         with self._passes():
             return torch.autograd.grad(loss(), self.epsilon, create_graph=True)[0]
 
@@ -112,6 +168,7 @@ class ShardedHvp:
         self.ranks.watchdog.progress()
 
     def join(self, shards: dict["_Weight", Tensor]) -> dict["_Weight", Tensor]:
+        """All-gather these shards in one collective, and return each weight's unsharded tensor."""
         own = joined(list(shards.values()), self.ranks.device, self.dtype)
         wholes = Gather(own, [weight.shape for weight in shards], self.ranks.size).result()
         return dict(zip(shards, wholes, strict=True))
@@ -122,13 +179,14 @@ class ShardedHvp:
             weight.part_of(self.sums).add_(shard)
 
     def _pack(self, saved: Tensor) -> Callable[[], Tensor]:
-        """Keep a gathered matrix out of the graph: it is gathered again when it is needed."""
+        """Save a tensor for backward. An all-gathered weight is not kept, but all-gathered again on use."""
         if (weight := self.gathered.get(saved.untyped_storage())) is None:
             return saved.detach().detach
         view = saved.shape, saved.stride(), saved.storage_offset()
         return lambda: weight.gather().as_strided(*view)
 
     def _connect(self, module: Any, weights: dict[str, "_Weight"]) -> None:
+        """Empty the parameters of one module of the copy, and make it all-gather `weights` when it runs."""
         empty = dict.fromkeys(weights, torch.empty(0, dtype=self.dtype, device=self.ranks.device))
         module._parameters.update({name: nn.Parameter(empty[name], False) for name in weights})
         if type(module).forward in (nn.Linear.forward, Conv1D.forward):
@@ -146,12 +204,14 @@ class ShardedHvp:
 
 @dataclass(frozen=True, eq=False)
 class _Weight:
+    """One parameter of the engine's network, and the place of its shard in a flat vector."""
+
     hvp: ShardedHvp
     parameter: Any
     shape: torch.Size
     start: int
     share: int
-    """Its elements in a vector on each rank: none if it is frozen."""
+    """The number of elements that the weight has in each rank's vector: 0 if the weight is frozen."""
 
     @property
     def epsilon(self) -> Tensor | None:
@@ -162,7 +222,7 @@ class _Weight:
 
     @property
     def is_whole(self) -> bool:
-        """Whether the engine keeps it gathered."""
+        """Whether the engine currently holds the weight unsharded."""
         return is_gathered(self.parameter)
 
     def part_of(self, vector: Tensor) -> Tensor:
@@ -201,7 +261,7 @@ def _linear_layer(transposed: bool, weight: _Weight, bias: _Weight | None, state
 
 
 class _Linear(torch.autograd.Function):
-    """rows @ Wᵀ, or rows @ W if `transposed`. Its backward pass is another of these."""
+    """Computes rows @ Wᵀ, or rows @ W if `transposed`. The backward pass is another `_Linear`."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, epsilon: Tensor | None, weight: _Weight, transposed: bool) -> Tensor:
@@ -224,7 +284,7 @@ class _Linear(torch.autograd.Function):
 
 
 class _LinearSlope(torch.autograd.Function):
-    """⟨leftᵀ @ right, V⟩. Only its derivatives are ever used, so its value is not worked out."""
+    """Stands for ⟨leftᵀ @ right, V⟩. Only its derivatives are used, so the forward pass returns 0."""
 
     @staticmethod
     def forward(ctx: Any, left: Tensor, right: Tensor, weight: _Weight) -> Tensor:
@@ -244,7 +304,7 @@ class _LinearSlope(torch.autograd.Function):
 
 
 class _Gather(torch.autograd.Function):
-    """Any other weight: an embedding, a head, a norm or a bias."""
+    """All-gathers a weight that is not a linear layer's matrix: an embedding, a head, a norm or a bias."""
 
     @staticmethod
     def forward(ctx: Any, epsilon: Tensor | None, weight: _Weight) -> Tensor:
@@ -260,7 +320,7 @@ class _Gather(torch.autograd.Function):
 
 
 class _Slope(torch.autograd.Function):
-    """⟨grad, V⟩, likewise without its value."""
+    """Stands for ⟨grad, V⟩. Only its derivative is used, so the forward pass returns 0."""
 
     @staticmethod
     def forward(ctx: Any, grad: Tensor, weight: _Weight) -> Tensor:

@@ -1,4 +1,4 @@
-"""Answer the rows of a test set on the replicas, and score the answers."""
+"""Run a model on a test set, on one rank or several, and score its answers."""
 
 import logging
 from collections import Counter, defaultdict
@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def evaluate_rows(replicas: Replicas, values: dict[str, Any]) -> dict[str, Any]:
+    """Run `dstrain.evaluate` on this rank, with `values` as `EvaluationSettings`. Rank 0 gets the scores."""
     settings = EvaluationSettings.parse(values)
     templates: list[str | None] = [*dict.fromkeys(settings.templates)] or [None]
     questions = {template: settings.questions(template) for template in templates}
@@ -49,7 +50,7 @@ def _score_all_experts(
     chosen: Sequence[str | None],
     answered_by: Callable[[Sequence[str]], list[Row]],
 ) -> tuple[list[Row], dict[str, Any]]:
-    """Let every expert answer every row. Returns the chosen experts' rows, and how those compare."""
+    """Run every expert on every row. Return the retrieved experts' rows, and the comparison of experts."""
     names = replicas.expert_names()
     retrieved: dict[int, Row] = {}
     scores = {}

@@ -1,4 +1,4 @@
-"""A library of experts in this process: one loaded base, on which adapters take turns."""
+"""Inference with a library of experts: the base model is loaded once, and adapters are swapped in."""
 
 import copy
 from collections.abc import Sequence
@@ -27,19 +27,27 @@ from dstrain.models.network import Network
 
 
 class Routing(Settings):
-    """Which of a library's experts answers a row."""
+    """The options that decide which of a library's experts answers a row."""
 
     route: Literal["task", "row"] = "task"
+    """For a library: `task` retrieves one expert for each task by a vote, and `row` one for each row."""
     queries: PositiveInt = QUERIES
-    """The rows of a task that vote."""
+    """For a library: the most rows of a task that vote."""
     expert: str | None = None
-    """This one answers every row, without retrieval."""
+    """For a library: the name of an expert that answers every row, without retrieval."""
 
 
 class Experts:
+    """A library of experts, loaded for inference. `dstrain.load` returns one for a library's folder.
+
+    Weights load at first use. Adapters share one copy of the base model, and at most one full expert is in
+    memory at a time.
+    """
+
     def __init__(self, library: Library, device: torch.device, dtype: torch.dtype) -> None:
         self.library, self._device, self._dtype = library, device, dtype
         self.names = [expert.name for expert in library.experts()]
+        """The names of the experts that the library had when it was loaded."""
         self._methods: dict[str, Method] = {}
         self._current: tuple[str, Model] | None = None
 
@@ -48,7 +56,24 @@ class Experts:
     @overload
     def generate(self, prompts: Sequence[str | Example], **options: Any) -> list[str]: ...
     def generate(self, prompts: str | Sequence[str | Example], **options: Any) -> str | list[str]:
-        """As `Model.generate`. The keywords of `Routing` come too; by default, texts are one task."""
+        """Retrieve an expert for each prompt, and generate its response.
+
+        Args:
+            prompts: One text, or a sequence of texts or `Example` objects. For retrieval, all prompts without
+                a `task` count as one task, so by default plain texts all go to one expert.
+            **options: The routing fields of `Inference` (`route`, `queries`, `expert`), and decoding settings
+                as for `Model.generate`.
+
+        Returns:
+            One response for one text, and otherwise a list of responses in the prompts' order.
+
+        Example:
+            >>> experts = dstrain.load("runs/library")
+            >>> sorted(experts.names)
+            ['animals', 'colours', 'numbers']
+            >>> answers = experts.generate(["Hund Katze", "rot blau"], route="row", max_new_tokens=8)
+            >>> answer = experts.generate("eins zwei drei", expert="numbers")
+        """
         if isinstance(prompts, str):
             return self.generate([prompts], **options)[0]
         routing = Routing.parse(
@@ -64,7 +89,7 @@ class Experts:
         return texts
 
     def choose(self, examples: Sequence[Example], routing: Routing) -> list[str]:
-        """The expert for each example."""
+        """Return the name of the expert that is to answer each example."""
         if routing.expert is not None:
             return [self.library.expert(routing.expert).name] * len(examples)
         if routing.route == "row":
@@ -74,10 +99,19 @@ class Experts:
 
     @cached_property
     def router(self) -> Router:
+        """The retriever over the experts' keys. Its first use loads the embedder."""
         return Router(self.library, Embedder.of(self.library, device=str(self._device)), self.names)
 
     def model(self, name: str) -> Model:
-        """The expert as a model, until the next call: adapters share their network."""
+        """Load one expert by name.
+
+        Args:
+            name: One of `names`.
+
+        Returns:
+            The expert as a `Model`, which is valid only until another expert is loaded, because adapters
+            share one network.
+        """
         if not (self._current and self._current[0] == name):
             self._current = None  # so that two full experts are never in memory together
             self._current = name, self._load(self.library.folder(self.library.expert(name).name))
@@ -112,7 +146,7 @@ class Experts:
         return network, AdapterSlot(network.model)
 
     def _method(self, expert: StoredModel, folder: Path, base: Architecture) -> Method:
-        """Most experts have the same method and tokenizer, which take longer to load than an adapter."""
+        """Return the expert's method, cached: most experts share one, and a tokenizer is slow to load."""
         settings = expert.info and expert.info.model_dump(include={"method", "max_length"})
         digest = xxhash.xxh3_128(ascii(settings).encode())
         tokenizer = sorted(folder.glob("tokenizer*"))

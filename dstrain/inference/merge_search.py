@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 def search_weights(
     merger: Merger, examples: list[Example], metric: str, trials: int, inference: Inference
 ) -> dict[str, Any]:
+    """Search for the best merge weights. Return the `weights`, their score and the number of `trials`."""
     model, become = _mergeable_model(merger, inference.precision)
     replica = Replicas(model, inference)
 
@@ -38,7 +39,7 @@ def search_weights(
 
 
 def _mergeable_model(merger: Merger, precision: str) -> tuple[Model, Callable[[Weights], None]]:
-    """One loaded model, and a function that turns it into the merge with some weights."""
+    """Load one model. Return it, and a function that overwrites it with the merge for given weights."""
     assert merger.pretrained
     base, method = merger.pretrained.base, method_of(merger.architecture)
     if merger.kind == "full":

@@ -1,4 +1,4 @@
-"""A model in this process, for inference."""
+"""Load an unsharded model into this process, for inference."""
 
 import logging
 import sys
@@ -30,17 +30,35 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Model:
-    """A whole model in this process, with the method that it was trained by."""
+    """An unsharded model, loaded for inference. `dstrain.load` returns one."""
 
     method: Method
+    """The method that trained the model, which also decodes it."""
     network: Network
+    """The weights, in eval mode. `network.model` is the transformers model."""
 
     @overload
     def generate(self, prompts: str, **decoding: Any) -> str: ...
     @overload
     def generate(self, prompts: Sequence[str | Example], **decoding: Any) -> list[str]: ...
     def generate(self, prompts: str | Sequence[str | Example], **decoding: Any) -> str | list[str]:
-        """A response to each prompt. Keywords such as `steps=4` replace the model's decoding settings."""
+        """Generate a response to each prompt.
+
+        Args:
+            prompts: One text, or a sequence of texts or `Example` objects. An `Example` can also hold earlier
+                turns of a conversation.
+            **decoding: Settings that replace those in `method.decoding` of the model's run. Masked models
+                take `steps`, `schedule`, `length_beams`, `length` and `gold_length`. Causal and seq2seq
+                models take `max_new_tokens`, `beams`, `top_p` and `top_k`. All take `temperature` and `seed`.
+
+        Returns:
+            One response for one text, and otherwise a list of responses in the prompts' order.
+
+        Example:
+            >>> model = dstrain.load("runs/de-en")
+            >>> model.generate(["Hund und Katze", "rot oder blau"], steps=4)
+            ['dog and cat', 'red or blue']
+        """
         if isinstance(prompts, str):
             return self.generate([prompts], **decoding)[0]
         examples = [Example(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
@@ -49,11 +67,13 @@ class Model:
 
     @torch.no_grad()
     def answer(self, request: Request) -> list[Generation]:
+        """Run `Method.generate` on a `Request` without gradients, and return a `Generation` for each row."""
         with keeping_freed_memory(self.network.device.type):
             return self.method.generate(self.network, request)
 
 
 def placement(device: str | torch.device | None, precision: str) -> tuple[torch.device, torch.dtype]:
+    """Resolve and check the `device` and `precision` arguments of `dstrain.load`."""
     place = torch.device(device or ("cuda" if usable_gpus() else "cpu"))
     check_device(place)
     if precision not in ("auto", "bf16", "fp32"):
@@ -62,6 +82,7 @@ def placement(device: str | torch.device | None, precision: str) -> tuple[torch.
 
 
 def load_folder(name: str, device: torch.device, dtype: torch.dtype) -> Model:
+    """Load an exported folder, an adapter or a Hub model, with all its weights on `device`."""
     architecture = load_architecture(name)
     info, method = read_export_info(architecture.folder), method_of(architecture)
     files = open_weights(name)
@@ -78,7 +99,7 @@ def load_folder(name: str, device: torch.device, dtype: torch.dtype) -> Model:
 
 
 def method_of(architecture: Architecture) -> Method:
-    """The one that trained the model, or for a model from elsewhere the usual one."""
+    """Create the method that trained the model, or its family's default if dstrain did not train it."""
     if info := read_export_info(architecture.folder):
         config = MethodConfig.parse(info.method)
         refuse_unasked_import(config.name, architecture.name)
@@ -90,6 +111,7 @@ def method_of(architecture: Architecture) -> Method:
 
 
 def refuse_unasked_import(method: str, model: str) -> None:
+    """Refuse a Hub model whose method would import a module that the user has not imported already."""
     module, is_custom, _ = method.partition(":")
     if is_custom and module not in sys.modules and not Path(model).expanduser().is_dir():
         raise UserError(

@@ -1,4 +1,4 @@
-"""The file of predictions: JSON Lines, each row of the input with what the model made of it."""
+"""Write predictions as JSON Lines: each input row, with the model's answer added."""
 
 import json
 import os
@@ -14,19 +14,21 @@ from dstrain.storage import atomic
 
 
 def check_writable(path: Path) -> None:
-    """Find out before the work, not after it."""
+    """Raise `UserError` if `path` cannot be written, so that this shows before the slow work."""
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
         raise UserError(f"Cannot write the file {path}. Choose another place for it.")
 
 
 def write_rows(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Write `rows` to `path` as JSON Lines, atomically."""
     with explaining_os_error(f"Cannot write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         atomic.write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
 
 
 def answer_rows(replicas: Replicas, source: dict[str, Any], output: str | None) -> list[dict[str, Any]]:
+    """Run `dstrain.generate` on this rank. Only rank 0 writes and returns the rows."""
     examples = list(read_examples(Source.parse(source), need_response=False))
     if output and replicas.is_main:
         check_writable(Path(output))

@@ -1,4 +1,4 @@
-"""Share rows among ranks that each hold the whole model."""
+"""Data-parallel inference: each rank holds an unsharded replica of the model, and answers some rows."""
 
 import logging
 import pkgutil
@@ -44,20 +44,27 @@ def load_model(model: str | Path, device: torch.device, dtype: torch.dtype) -> L
 
 
 class Inference(Routing):
-    """How to run a model."""
+    """The options of `dstrain.generate` and `dstrain.evaluate` that say how to run the model."""
 
     decoding: dict[str, Any] = {}  # noqa: RUF012
+    """Decoding settings that replace the model's own, such as `{"steps": 4}`. See `Model.generate`."""
     precision: str = "auto"
+    """`bf16`, `fp32` or `auto`, as for `dstrain.load`. A model that is already loaded keeps its own."""
     batch_tokens: PositiveInt = 4096
+    """The most tokens in one forward pass, which bounds memory."""
     keep_steps: bool = False
+    """For masked models: also return the text after each denoising step, as `steps`."""
 
 
 @dataclass(frozen=True)
 class Replicas:
+    """This rank's replica of a model. Every rank must call the same methods, with the same arguments."""
+
     model: str | Loaded
+    """A loaded model, or the name of one to load at first use."""
     inference: Inference
     ranks: Ranks | None = None
-    """None where this process works alone."""
+    """The job's ranks, or None if this process works alone."""
 
     @property
     def is_main(self) -> bool:
@@ -71,14 +78,14 @@ class Replicas:
         return load_model(self.model, *placement(device, self.inference.precision))
 
     def expert_names(self) -> list[str]:
-        """As rank 0 found them, since a library may be growing."""
+        """Return the library's experts as rank 0 found them, since a job may be adding more meanwhile."""
         if not isinstance(self.loaded, Experts):
             raise UserError("--all-experts is for a library of experts, and this model is not one.")
         names = self.loaded.names
         return self.ranks.from_main(lambda: names) if self.ranks else names
 
     def choose_experts(self, examples: Sequence[Example]) -> Sequence[str | None]:
-        """For each example, the expert that is to answer it, or None if the model is not a library."""
+        """Return the expert that is to answer each example, or None for each if the model is no library."""
         if not isinstance(library := self.loaded, Experts):
             if given := self.inference.model_dump(include=set(Routing.model_fields), exclude_defaults=True):
                 raise UserError(f"--{min(given)} is for a library of experts, and this model is not one.")
@@ -94,7 +101,11 @@ class Replicas:
     def answer(
         self, examples: Sequence[Example], fields: Collection[str], experts: Sequence[str | None] = ()
     ) -> list[Answer]:
-        """Every rank passes all the examples, answers its share of them, and gets all the answers."""
+        """Answer this rank's share of the examples, and all-gather the answers in the examples' order.
+
+        Every rank passes all the examples. `fields` names the fields of `Answer` to fill, and `experts` has
+        the expert for each example, by default from `choose_experts`.
+        """
         experts = experts or self.choose_experts(examples)
         if self.ranks is None:
             return self._answer_share(examples, experts, range(len(examples)), fields)
@@ -147,7 +158,10 @@ def run_on_replicas(
     inference: Inference,
     ranks: int | None,
 ) -> Any:
-    """Call `work(replicas, **arguments)` on every rank, with JSON values. A lone rank is this process."""
+    """Call `work(replicas, **arguments)` on every rank, or in this process if there is only one rank.
+
+    The arguments and the result must be JSON values, since they may pass between processes.
+    """
     if isinstance(model, Loaded):
         if ranks not in (None, 1):
             raise UserError("A loaded model lives in one process. For several ranks, give its folder.")
@@ -161,4 +175,5 @@ def run_on_replicas(
 
 
 def on_rank(ranks: Ranks, work: str, arguments: dict[str, Any], model: str, inference: dict[str, Any]) -> Any:
+    """Call the function named `work` with this rank's `Replicas`, for `run_on_replicas`."""
     return pkgutil.resolve_name(work)(Replicas(model, Inference.parse(inference), ranks), **arguments)

@@ -1,4 +1,4 @@
-"""What the loop asks of a method."""
+"""The `Method` base class, for a training objective and its decoding, and the types of its hooks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -24,126 +24,251 @@ from dstrain.models.network import Network
 
 
 class Term(NamedTuple):
-    """How one named part of the loss enters a step: weight * (its sum over the step) / divisor."""
+    """One named term of the loss. It adds `weight * (its sum over the step) / divisor` to the step's loss."""
 
     divisor: float
+    """The normaliser over all ranks and micro-batches of the step, such as the number of scored tokens."""
     weight: float = 1.0
+    """The term's coefficient in the total loss. The logged `<name>_loss` does not include it."""
 
 
 @dataclass(frozen=True)
 class Generation:
+    """The response that `Method.generate` gives to one prompt."""
+
     text: str
+    """The decoded response."""
     steps: tuple[str, ...] = ()
-    """The text after each decoding step, where that was asked for."""
+    """The text after each decoding step, if `Request.keep_steps` is set."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """Prompts to answer."""
+    """A batch of prompts for `Method.generate`, with the decoding settings."""
 
     examples: Sequence[Example]
+    """The rows to respond to. They may have no `response`."""
     keys: Sequence[int]
-    """Each example's place in the user's input. It keys sampling, so that batching changes nothing."""
+    """Each example's index in the user's input. Key sampling on it, so that batching changes no result."""
     decoding: Any
-    """The method's `decoding` settings, with the user's options applied."""
+    """The method's decoding settings, with the user's options applied."""
     batch_tokens: int = 4096
+    """The most tokens to put in one forward pass."""
     keep_steps: bool = False
+    """Whether to fill `Generation.steps`."""
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """What `plan` knows of a job when it asks a method for the memory that it adds."""
+    """The sizes of a planned job, from which `Method.extra_memory` makes its estimate."""
 
     ranks: int
+    """The number of ranks."""
     element_bytes: int
-    """Of a weight or an activation: 2 in bf16, 4 in fp32."""
+    """The bytes in one element of a weight or an activation: 2 in bf16, 4 in fp32."""
     parameters: int
-    """Of the whole network, of which a rank holds its share."""
+    """The number of parameters in the whole network, of which each rank holds a shard."""
     trained: int
+    """The number of trainable parameters."""
     largest: int
-    """The elements of the largest weight."""
+    """The number of elements in the largest weight."""
     tokens: int
-    """In a rank's fullest micro-batch."""
+    """The number of tokens in a rank's fullest micro-batch."""
     activations: int
-    """The bytes that this micro-batch keeps for its backward pass, without gradient checkpointing."""
+    """The bytes that the fullest micro-batch saves for its backward pass, without gradient checkpointing."""
     eager_activations: int
-    """The same with unfused attention, which keeps its scores."""
+    """As `activations`, but with unfused attention, which also saves its scores."""
     held_activations: int = 0
-    """What the plan already counts for activations: less than `activations` with gradient checkpointing."""
+    """The bytes that the plan already counts for activations. Gradient checkpointing makes them fewer."""
 
 
 @dataclass(frozen=True)
 class MethodContext:
-    """What a method needs to run passes of its own, apart from the loop's."""
+    """What `Method.start` receives, so that a method can run passes of its own outside the training step."""
 
     hvp: ShardedHvp
+    """Computes gradients and Hessian-vector products on the sharded weights."""
     ranks: Ranks
+    """This rank's number and device, and collectives over all ranks."""
     seed: int
+    """The run's `train.seed`."""
     micro_batches: Callable[[Sequence[Tokens], int], list[MicroBatch]]
-    """This rank's share of some examples, at a step."""
+    """`micro_batches(examples, step)` balances the examples over the ranks, and returns this rank's part."""
 
 
 class MethodSettings(Settings):
+    """The base class of a method's settings, which are the keys of a config's `method` section."""
+
     decoding: Settings = Settings()
-    """How the trained model generates by default."""
+    """The trained model's default decoding settings."""
 
 
 class Method(ABC):
-    """Subclass this, and name the class in a config as `method.name: package.module:Class`."""
+    """A training objective with its tokenisation and decoding: the plug-in that the training loop calls.
+
+    Subclass `Method` or a built-in method, and name the class in a config as
+    `method.name: package.module:Class`. A direct subclass must define `families`, `layout`, `terms`, `loss`
+    and `generate`. Each rank has its own instance, and the trainer calls its hooks in this order:
+
+    1. Before any weights load: `load_data` (which uses `layout`), `heads` and `prepare_network`.
+    2. Once the weights are sharded: `start` if `needs_hvp` is true, and `load_state` on a resume.
+    3. In each step: `before_step`, `terms_at` (which calls `terms`), `cost` for each example,
+       `prepare_batches`, and `loss` for each micro-batch, followed by its backward pass. The optimiser steps
+       last.
+    4. At a validation: the hooks from `terms_at` to `loss` with step 0, without gradients or dropout, and
+       then `sample_decoding` and `generate`.
+    5. At a checkpoint: `state`.
+
+    Inference calls `heads` and `prepare_network` when it loads a model, and then `decoding`, and `generate`
+    or `log_likelihoods`.
+
+    Example:
+        >>> from dstrain.methods.base import Term
+        >>> from dstrain.methods.sft.method import Sft
+        >>> class PerExample(Sft):
+        ...     '''Divides the summed loss by the step's examples, rather than by its tokens.'''
+        ...
+        ...     def terms(self, examples):
+        ...         return {"tokens": Term(divisor=len(examples))}
+        ...
+        ...     def loss(self, network, batch):
+        ...         predictions, weights = self.scored(batch.examples, network.device)
+        ...         return {"tokens": network.loss(predictions, weights)}
+    """
 
     Settings: ClassVar[type[MethodSettings]] = MethodSettings
+    """The class that validates the config's `method` section."""
     families: ClassVar[tuple[Family, ...]]
+    """The model families that the method accepts, out of `masked`, `causal` and `seq2seq`."""
 
     def __init__(self, settings: Any, architecture: Architecture, max_length: int) -> None:
         self.settings = settings
+        """The validated `method` section, as an instance of the class in `Settings`."""
         self.architecture = architecture
+        """The model's config and tokenizer."""
         self.max_length = max_length
+        """The most tokens in an example: `data.max_length`, or its default for the model."""
 
     @property
     @abstractmethod
     def layout(self) -> Layout:
-        """Turns examples into tokens with roles."""
+        """The `Layout` that tokenises examples and gives each token a `Role`. A subclass must define it."""
 
     @abstractmethod
     def terms(self, examples: Sequence[Tokens]) -> dict[str, Term]:
-        """The parts of the loss for a step with these examples, known before any forward pass."""
+        """Declare the terms of a step's loss, with their divisors, before any forward pass.
+
+        Args:
+            examples: All the examples of the step, over all ranks.
+
+        Returns:
+            A `Term` for each name that `loss` returns. With several terms, each is logged as `<name>_loss`.
+        """
 
     def load_data(self, data: DataConfig) -> tuple[Corpus, Corpus | None]:
-        """The examples to train on, and those to validate on."""
+        """Tokenise the run's data. By default, `load_corpora` does so with `layout` and `max_length`.
+
+        Args:
+            data: The config's `data` section.
+
+        Returns:
+            The training corpus, and the validation corpus or None.
+        """
         return load_corpora(data, self.layout, self.max_length)
 
     def terms_at(self, examples: Sequence[Tokens], seed: int, step: int) -> dict[str, Term]:
-        """What the loop calls. Override it where a divisor depends on the step's noise."""
+        """Declare the terms of one particular step. Override this if a divisor depends on the step's noise.
+
+        The loop calls this hook, which by default calls `terms`.
+
+        Args:
+            examples: All the examples of the step, over all ranks.
+            seed: The run's `train.seed`.
+            step: The step's number, from 1. It is 0 in validation.
+
+        Returns:
+            A `Term` for each name that `loss` returns.
+        """
         return self.terms(examples)
 
     def prepare_batches(self, batches: Sequence[MicroBatch], device: torch.device) -> None:  # noqa: B027
-        """Called before `loss` sees any of these, so that what the host needs of them takes one wait."""
+        """Precompute what `loss` needs for all of this rank's micro-batches of a step.
+
+        Values that the host must read from the device, such as which positions are masked, then cost one
+        synchronisation for each step rather than one for each micro-batch.
+
+        Args:
+            batches: The micro-batches that `loss` is about to receive.
+            device: This rank's device.
+        """
 
     @abstractmethod
     def loss(self, network: Any, batch: MicroBatch) -> dict[str, Tensor]:
-        """Each term's sum over the batch. Every call must run the same modules in the same order."""
+        """Run the forward pass on one micro-batch, and sum each term of the loss.
+
+        Every call must run the same modules in the same order, on every rank, because ZeRO-3 all-gathers a
+        module's weights when the module runs.
+
+        Args:
+            network: The sharded `Network` of the model's family.
+            batch: The micro-batch. The trainer gives the loss of a `filler` batch zero weight.
+
+        Returns:
+            For each name in `terms`, a scalar tensor: the term's sum over the micro-batch. The trainer
+            applies the divisor and the weight.
+        """
 
     @abstractmethod
     def generate(self, network: Any, request: Request) -> list[Generation]:
-        """A response to each example. On a sharded network, every rank gets the same request."""
+        """Generate a response to each example of a request.
+
+        Args:
+            network: The `Network`. It is sharded during training, where every rank gets the same request and
+                must run the same forward passes.
+            request: The prompts and the decoding settings.
+
+        Returns:
+            A `Generation` for each example, in order.
+        """
 
     def log_likelihoods(
         self, network: Any, examples: Sequence[Example], batch_tokens: int
     ) -> list[tuple[float, int]]:
-        """For each example, the summed log-probability of its response, and the tokens in that sum."""
+        """Score given responses, for the metrics `loss`, `accuracy` and `accuracy_norm`.
+
+        By default this raises `UserError`.
+
+        Args:
+            network: The unsharded `Network`.
+            examples: Rows with a prompt and a response.
+            batch_tokens: The most tokens to put in one forward pass.
+
+        Returns:
+            For each example, the summed log-probability of its response, and the number of tokens in that
+            sum.
+        """
         raise UserError(
             f"The method {type(self).__name__} cannot score a given response, which `loss` and `accuracy` "
             "need. Leave those metrics out, or give the method a log_likelihoods."
         )
 
     def heads(self) -> Mapping[str, nn.Module]:
-        """Modules to train, save and export along with the model. They become `network.heads`."""
+        """Create extra modules to train, checkpoint and export with the model. There are none by default.
+
+        The hook runs on the meta device, and the trainer initialises or loads the modules' weights later.
+
+        Returns:
+            New modules by name. They become `network.heads`.
+        """
         return {}
 
     def prepare_network(self, network: Network) -> None:  # noqa: B027
-        """Change the network before it has weights, in training, in inference and in `plan`.
+        """Change the network before its weights load, in training, in inference and in `dstrain.plan`.
 
-        For example, call `network.use_pattern` or `network.grow_vocabulary`. New modules belong in `heads`.
+        For example, call `Network.use_pattern` or `Network.grow_vocabulary`. New modules belong in `heads`.
+
+        Args:
+            network: The `Network`, with its parameters on the meta device.
         """
 
     @property
@@ -153,7 +278,7 @@ class Method(ABC):
 
     @property
     def needs_hvp(self) -> bool:
-        """Whether `start` is to be called with a twin, for gradients and Hessian-vector products."""
+        """Whether the trainer is to build a `ShardedHvp`, and pass it to `start`. False by default."""
         return False
 
     @property
@@ -162,50 +287,95 @@ class Method(ABC):
         return self.needs_hvp
 
     def start(self, context: MethodContext) -> None:  # noqa: B027
-        """Called once the engine runs, and before `load_state`."""
+        """Receive the `MethodContext`, after the weights are sharded and before `load_state`.
+
+        The trainer calls this hook only if `needs_hvp` is true.
+
+        Args:
+            context: The `ShardedHvp`, the ranks, the seed and a function that makes micro-batches.
+        """
 
     def before_step(self, examples: Sequence[Tokens], step: int) -> dict[str, Any]:
-        """Act on every rank, before the step on these examples. Returns metrics to log with it."""
+        """Do the method's own work before a training step, such as an outer update. Every rank calls this.
+
+        Args:
+            examples: All the examples of the coming step, over all ranks.
+            step: The step's number, from 1.
+
+        Returns:
+            Metrics to log with the step, by name.
+        """
         return {}
 
     @property
     def period(self) -> int:
-        """If `before_step` acts only every so many steps: how many. `plan` and `bench` include one."""
+        """The interval in steps at which `before_step` does its work. Rehearsals and `bench` cover one."""
         return 1
 
     def extra_memory(self, sizes: Sizes) -> dict[str, int]:
-        """For `plan`: the bytes that the method adds to a rank's peak, by names such as `reference model`."""
+        """Estimate the memory that the method adds to a rank's peak, for `dstrain.plan`.
+
+        Args:
+            sizes: The sizes of the planned job.
+
+        Returns:
+            Bytes under the labels that the plan is to show, such as `reference model`.
+        """
         return {}
 
     def output_loss(self) -> "Method | None":
-        """For `validation.probes`: a method whose loss is the mean over examples of the response's loss."""
+        """Provide the loss that `validation.probes` measures.
+
+        Returns:
+            A method whose loss is the mean over examples of each response's loss. The default is None, which
+            makes the trainer refuse `validation.probes`.
+        """
         return None
 
     def cost(self, example: Tokens) -> int:
-        """The tokens that an example adds to a micro-batch."""
+        """Return the tokens that `example` adds to a micro-batch, by default its length.
+
+        The trainer counts this against `train.micro_batch_tokens`, and balances the ranks by it.
+        """
         return len(example)
 
     def attended_pairs(self, example: Tokens) -> int:
-        """For `plan` and `bench`: how often a query sees a key, in one layer. By default, as if causal."""
+        """Return the query-key pairs of `example` in one layer, for FLOP estimates. By default, causal."""
         return len(example) * (len(example) + 1) // 2
 
     def token_weights(self, example: Tokens) -> np.ndarray:
-        """For `preview`: each token's weight in the loss, before any noise."""
+        """Give each token's weight in the loss, before any noise, for `dstrain preview` and FLOP estimates.
+
+        `Sft` also trains with these weights, so a subclass of `Sft` can override this to reweight its loss.
+
+        Args:
+            example: One tokenised example.
+
+        Returns:
+            One weight for each token. By default 1 where `Tokens.answer` is true, and 0 elsewhere.
+        """
         return example.answer.astype(float)
 
     def masked(self, batch: MicroBatch) -> np.ndarray | None:
-        """For `preview`: which tokens of the batch the noise hides, if the method has any."""
+        """For `dstrain preview`: return which tokens of `batch` the noise masks, or None without noise."""
         return None
 
     def state(self) -> dict[str, Tensor]:
-        """What a checkpoint must hold besides weights and moments. It is the same on every rank."""
+        """Return the method's own tensors to checkpoint, by name. They must be the same on every rank."""
         return {}
 
     def load_state(self, state: Mapping[str, Tensor]) -> None:  # noqa: B027
-        """Take back what `state` gave, on a resume."""
+        """On a resume, restore the method from `state`, the tensors that it gave to the checkpoint."""
 
     def decoding(self, options: Mapping[str, Any]) -> Any:
-        """The decoding settings with some replaced."""
+        """Apply a user's options to the default decoding settings. An unknown option raises `UserError`.
+
+        Args:
+            options: Values for some fields of `settings.decoding`.
+
+        Returns:
+            The validated settings, for `Request.decoding`.
+        """
         defaults = self.settings.decoding
         if unknown := sorted(options.keys() - defaults.model_dump().keys()):
             known = ", ".join(defaults.model_dump()) or "none"
@@ -213,5 +383,5 @@ class Method(ABC):
         return defaults.parse({**defaults.model_dump(), **options})
 
     def sample_decoding(self) -> Any:
-        """The decoding settings for the samples that are generated during training."""
+        """Return the decoding settings for the validation samples. By default `settings.decoding`."""
         return self.settings.decoding

@@ -20,10 +20,23 @@ UNTUNED: dict[str, dict[str, Any]] = {
     "causal": {"name": "sft"},
     "seq2seq": {"name": "sft"},
 }
-"""For each family, the method by which a model that dstrain did not train generates."""
+"""For each family, the `method` section with which a model that dstrain did not train generates."""
 
 
 def method_class(name: str) -> type[Method]:
+    """Import a method's class by its name in a config. An unknown name raises `UserError`.
+
+    Args:
+        name: A built-in method's name, or `package.module:Class`.
+
+    Returns:
+        The subclass of `Method`.
+
+    Example:
+        >>> from dstrain.methods.registry import method_class
+        >>> method_class("sft").families
+        ('causal', 'seq2seq')
+    """
     if name not in BUILT_IN and ":" not in name:
         raise UserError(f"There is no method '{name}'. {did_you_mean(name, BUILT_IN)}")
     try:
@@ -36,6 +49,24 @@ def method_class(name: str) -> type[Method]:
 
 
 def create_method(config: MethodConfig, architecture: Architecture, max_length: int | None) -> Method:
+    """Instantiate the method that a config names, after checking its settings and the model's family.
+
+    Args:
+        config: The config's `method` section.
+        architecture: The model's config and tokenizer.
+        max_length: The config's `data.max_length`, or None for the model's default.
+
+    Returns:
+        The `Method`.
+
+    Example:
+        >>> from dstrain.config.schema import MethodConfig
+        >>> from dstrain.methods.registry import create_method
+        >>> from dstrain.models.hf.architecture import load_architecture
+        >>> config = MethodConfig.parse({"name": "sft", "prompt_weight": 0.5})
+        >>> create_method(config, load_architecture("HuggingFaceTB/SmolLM2-135M"), 64).settings.prompt_weight
+        0.5
+    """
     found = method_class(config.name)
     settings = found.Settings.parse(config.settings, "method")
     if architecture.family not in found.families:

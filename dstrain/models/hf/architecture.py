@@ -1,4 +1,4 @@
-"""All that is known of a model before any weights load: its config, its family and its tokenizer."""
+"""What is known of a model before its weights load: its config, its family and its tokenizer."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,14 +16,20 @@ from dstrain.models.hf.model_types import Family, model_type_of
 
 @dataclass(frozen=True)
 class Architecture:
+    """A model's config and tokenizer, without its weights."""
+
     name: str
+    """The model's Hub name or folder, as it was given."""
     folder: Path
+    """The local folder with the model's files."""
     config: Any
+    """The transformers config. For an adapter, that of its base model."""
     tokenizer_folder: Path | None = None
     """For an adapter that has no tokenizer of its own: its base model's folder."""
 
     @property
     def family(self) -> Family:
+        """`masked`, `causal` or `seq2seq`. Any other kind of model raises `UserError`."""
         model_type = self.config.model_type
         if not hasattr(self.config, "vocab_size"):
             raise UserError(
@@ -45,11 +51,12 @@ class Architecture:
 
     @property
     def max_length(self) -> int | None:
+        """The most tokens that the model has positions for, or None if its config sets no limit."""
         positions = getattr(self.config, "max_position_embeddings", None)
         return positions and positions - self.first_position
 
     def checked_max_length(self, wanted: int | None) -> int:
-        """The limit on an example's tokens, given the user's `data.max_length`."""
+        """Check `data.max_length` against the model's limit. None gives 512, or that limit if it is lower."""
         if wanted is None:
             return min(512, self.max_length or 512)
         if self.max_length and wanted > self.max_length:
@@ -61,6 +68,7 @@ class Architecture:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
+        """The tokenizer, loaded at first use. `tokenizer.stock` is the transformers tokenizer inside it."""
         folder = self.tokenizer_folder or self.folder
         try:
             stock = transformers.AutoTokenizer.from_pretrained(
@@ -82,12 +90,26 @@ class Architecture:
         return tokenizer
 
     def save(self, folder: Path) -> None:
-        """Write the files from which `load_architecture` gives this again."""
+        """Write the config and the tokenizer to `folder`, from which `load_architecture` can read them."""
         self.config.save_pretrained(folder)
         self.tokenizer.save(folder)
 
 
 def load_architecture(name: str, revision: str | None = None) -> Architecture:
+    """Read a model's config, without fetching its weights. Remote code never runs.
+
+    Args:
+        name: A Hub name or a local folder, of a model or an adapter.
+        revision: A branch, tag or commit on the Hub.
+
+    Returns:
+        The model's `Architecture`.
+
+    Example:
+        >>> from dstrain.models.hf.architecture import load_architecture
+        >>> load_architecture("FacebookAI/xlm-roberta-base").family
+        'masked'
+    """
     folder = fetch_metadata(name, revision)
     if is_adapter(folder):
         base = load_architecture(*whole_model(name, revision))
