@@ -85,6 +85,13 @@ ON_RUNS = examples_with("runs/de-en", "runs/library") - ON_RANKS
 OTHERS = EXAMPLES.keys() - METHODS - ON_RANKS - ON_RUNS
 
 
+class Runner(doctest.DocTestRunner):
+    def report_unexpected_exception(self, out, test, example, exc_info):
+        if isinstance(exc_info[1], pytest.skip.Exception):  # `--quick` skips a test when it starts ranks
+            raise exc_info[1]
+        super().report_unexpected_exception(out, test, example, exc_info)
+
+
 def run_example(name, **names):
     """Run a docstring's example, and return the names that it ends with.
 
@@ -93,7 +100,7 @@ def run_example(name, **names):
     test, report = copy.copy(EXAMPLES[name]), []
     is_shown = all(example.source.partition("\n")[0] in PAGE for example in test.examples)
     test.globs = ({} if is_shown else test.globs) | {"__name__": "my_methods", "dstrain": dstrain, **names}
-    result = doctest.DocTestRunner(verbose=False).run(test, out=report.append, clear_globs=False)
+    result = Runner(verbose=False).run(test, out=report.append, clear_globs=False)
     assert not result.failed, "".join(report)
     return test.globs
 
