@@ -49,7 +49,7 @@ def count(ranks, config):
 
     train_module.engine.step = marked_update
     for step in range(1, STEPS + 1):
-        examples = [loop.spec.train[index] for index in loop.spec.order.examples(step)]
+        examples = loop.spec.step_source(step)
         with gathers() as gathered, recording("reduce_scatter_single", "reduce_scatter_tensor") as reduced:
             metrics, _ = loop.take_step(step)
         seen = {

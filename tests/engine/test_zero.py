@@ -14,8 +14,8 @@ from tests import tiny
 
 
 def measure_on_rank(ranks, config):
-    attempt = Trainer(Config.parse(config), ranks)
-    total, seen, gathered = sum(map(math.prod, attempt.meta_model.weights.shapes.values())), {}, []
+    trainer = Trainer(Config.parse(config), ranks)
+    total, seen, gathered = sum(map(math.prod, trainer.meta_model.weights.shapes.values())), {}, []
 
     def count_living_weights(module, *_):
         """By their memory, which a view in autograd's graph could keep after DeepSpeed has let go."""
@@ -24,10 +24,10 @@ def measure_on_rank(ranks, config):
         )
         gathered.append(sum(size for memory, size in seen.items() if not memory.expired()))
 
-    for module in attempt.meta_model.network.modules():
+    for module in trainer.meta_model.network.modules():
         module.register_forward_hook(count_living_weights)
     with mock.patch.object(WeightFiles, "read", autospec=True, side_effect=WeightFiles.read) as read:
-        attempt.run(accept_changes=False)
+        trainer.run(accept_changes=False)
     elements_read = sum(stop - start for _, _, start, stop in (call.args for call in read.call_args_list))
     return ranks.gather({"read": elements_read / total, "gathered": max(gathered) / total})
 

@@ -1,4 +1,4 @@
-"""Three made-up tasks with words of their own, a tiny embedder, and a way to fill a library quickly."""
+"""Three synthetic tasks with words of their own, a tiny embedder, and a way to fill a library quickly."""
 
 import itertools
 import os

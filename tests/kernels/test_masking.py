@@ -64,7 +64,7 @@ def test_masks_follow_the_float64_reference(path, device):
     ("lengths", "seed", "step"),
     [([1], 0, 0), ([1024], 1, 1), ([700, 325, 3, 1100], 16, 10**6), ([5] * 30, RANGE - 1, 2**31 + 5)],
 )
-def test_kernel_and_twin_agree_bit_for_bit(device, lengths, seed, step):
+def test_the_kernel_and_its_eager_form_agree_bit_for_bit(device, lengths, seed, step):
     ids, noise = random_noise(lengths)
     expected = masking.select(*masking.eager(ids, noise, 250_001, seed, step))
     torch.testing.assert_close(

@@ -14,7 +14,7 @@ CPU = torch.device("cpu")
 state = SimpleNamespace(gpu=0, target=None)
 """The current GPU, and the device on which the call in progress makes its results."""
 CUDA_ONLY = {}
-"""By name, functions that stand in for a call on a GPU."""
+"""By name, functions that replace a call on a GPU."""
 
 _ONLY_SHAPES = {"expand_as", "view_as", "reshape_as", "_has_compatible_shallow_copy_type", "backward", "grad"}
 _TAKE_HOST_INDICES = {"__getitem__", "__setitem__", "index_put", "index_put_"}

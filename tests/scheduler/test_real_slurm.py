@@ -116,10 +116,10 @@ def test_srun_alone_makes_ranks_and_each_job_has_its_own_port(slurm):
 
 def test_an_array_task_requeues_only_itself_and_only_so_often(slurm):
     program = python(
-        "import os; from dstrain.cluster import preemption, slurm\n"
+        "import os; from dstrain.scheduler import preemption\n"
         "task = os.environ['SLURM_ARRAY_TASK_ID']\n"
         "with open('starts', 'a') as starts: starts.write(task)\n"
-        "if task == '1': preemption.requeue_job(slurm.job_id())"
+        "if task == '1': preemption.requeue_job(preemption.job_id())"
     )
     job, log = submit(slurm, *program, "--sbatch=--array=0-1%1", "--", "recipes", DSTRAIN_MAX_REQUEUES="1")
     assert slurm.ending(f"{job}_1")["Restarts"] == "1"

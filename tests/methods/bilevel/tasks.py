@@ -1,4 +1,4 @@
-"""A made-up folder in the layout of Super-NaturalInstructions."""
+"""A synthetic folder in the layout of Super-NaturalInstructions."""
 
 import json
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from dstrain.engine import hvp as twin_module
+from dstrain.engine import hvp as hvp_module
 from dstrain.methods.bilevel.method import Bilevel
 from dstrain.methods.bilevel.settings import BilevelSettings
 
@@ -17,7 +17,7 @@ class Watched(Bilevel):
 
     def before_step(self, examples, step):
         hvp, seen = self.context.hvp, {"most_gathered": 0}
-        curvature, gather = hvp.curvature, twin_module._Weight.gather
+        curvature, gather = hvp.curvature, hvp_module._Weight.gather
 
         def first_product(losses, other):
             multiply = curvature(losses, other)
@@ -37,12 +37,12 @@ class Watched(Bilevel):
             self.weights[weight.start, weight.share] = weight
             return whole
 
-        self.weights, hvp.curvature, twin_module._Weight.gather = {}, first_product, counting
+        self.weights, hvp.curvature, hvp_module._Weight.gather = {}, first_product, counting
         before = [part.clone() for part in self.engine_state()]
         try:
             metrics = super().before_step(examples, step)
         finally:
-            hvp.curvature, twin_module._Weight.gather = curvature, gather
+            hvp.curvature, hvp_module._Weight.gather = curvature, gather
         seen["untouched"] = all(map(torch.equal, before, self.engine_state()))
         seen["phi"] = self.context.ranks.gather(self.instruction.state_dict())
         if self.context.ranks.is_main:

@@ -1,4 +1,4 @@
-"""What a user is told when the Hub refuses, by a stand-in for it on loopback."""
+"""What a user is told when the Hub refuses, by a fake Hub on loopback."""
 
 import socket
 import threading
