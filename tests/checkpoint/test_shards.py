@@ -36,6 +36,7 @@ def test_a_flipped_bit_never_gives_another_manifest(tmp_path_factory, data):
     folder = tmp_path_factory.mktemp("manifest")
     original = manifest(step=120, shapes={"w": (3, 4)}, run={"lr": 5e-5})
     original.write(folder)
+    assert find_damage(folder) is None
     content = bytearray((folder / "manifest.json").read_bytes())
     content[data.draw(st.integers(0, len(content) - 1))] ^= 1 << data.draw(st.integers(0, 7))
     (folder / "manifest.json").write_bytes(content)

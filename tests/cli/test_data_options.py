@@ -2,6 +2,7 @@ import json
 
 from typer.testing import CliRunner
 
+import dstrain
 from dstrain.cli import app
 
 
@@ -21,7 +22,8 @@ def test_generate_and_evaluate_read_with_the_same_settings(masked_model, tmp_pat
     ]
     assert CliRunner().invoke(app, [*generate, *columns, "--data-option", "encoding=cp1252"]).exit_code == 0
     row = json.loads(output.read_text(encoding="utf-8"))
-    assert row == {"Frage": "Hund", "Antwort": "Füße", "prediction": row["prediction"]}
+    prediction = dstrain.load(masked_model()).generate("Hund", length=2)
+    assert prediction and row == {"Frage": "Hund", "Antwort": "Füße", "prediction": prediction}
     output.write_text(json.dumps(row | {"prediction": "Füße"}))
     scored = CliRunner().invoke(
         app, ["evaluate", "--predictions", str(output), "--metrics", "chrf", *columns]

@@ -38,11 +38,12 @@ def test_an_epoch_holds_each_example_once(sizes, batch, number):
     assert sorted(index for step in steps for index in step) == list(range(len(corpus)))
     assert all(steps)
     batch_size, batch_tokens = batch
-    for step in steps[:-1]:
-        if batch_size:
-            assert len(step) == batch_size
-        else:
-            assert abs(corpus.lengths[step].sum() - batch_tokens) < corpus.lengths.max()
+    if batch_size:
+        *whole, last = map(len, steps)
+        assert set(whole) <= {batch_size} and last <= batch_size
+    else:
+        *whole, last = (corpus.lengths[step].sum() - batch_tokens for step in steps)
+        assert max([*map(abs, whole), last]) < corpus.lengths.max()
 
 
 @settings(max_examples=60)

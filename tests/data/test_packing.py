@@ -1,3 +1,4 @@
+import itertools
 import math
 
 from hypothesis import given
@@ -55,7 +56,8 @@ def test_rows_hold_their_items_apart_and_are_mostly_full(lengths, width):
 
 
 @given(costs, budgets)
-def test_runs_keep_the_order_and_the_budget(costs, budget):
+def test_runs_keep_the_order_and_fill_the_budget(costs, budget):
     runs = [costs[run] for run in runs_within(costs, budget)]
     assert [cost for run in runs for cost in run] == costs
     assert all(len(run) == 1 or 0 < sum(run) <= budget for run in runs)
+    assert all(sum(run) + following[0] > budget for run, following in itertools.pairwise(runs))

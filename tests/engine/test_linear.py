@@ -4,19 +4,21 @@ import pytest
 import torch
 from torch import nn
 
-from dstrain.engine.linear import use_faster_matmuls
+from dstrain.engine.linear import FasterLinear, use_faster_matmuls
 from dstrain.kernels import matmul
 
 
-@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("tokens", [50, 2], ids=["by oneDNN", "too few rows for it"])
 @pytest.mark.parametrize(("bias", "frozen"), [(True, False), (False, False), (True, True)])
-def test_outputs_and_gradients_equal_pytorchs_own(monkeypatch, onednn, bias, frozen):
-    monkeypatch.setattr(matmul, "prefers_onednn", lambda: onednn and torch.backends.mkldnn.is_available())
+def test_outputs_and_gradients_equal_pytorchs_own(monkeypatch, tokens, bias, frozen):
+    monkeypatch.setattr(matmul, "prefers_onednn", lambda: True)
     torch.manual_seed(0)
     stock = nn.Linear(130, 141, bias).requires_grad_(not frozen)
     ours = copy.deepcopy(stock)
     use_faster_matmuls(ours, torch.float32)
-    states, upstream = torch.randn(3, 50, 130, requires_grad=True), torch.randn(3, 50, 141)
+    assert type(ours) is FasterLinear
+    states, upstream = torch.randn(3, tokens, 130, requires_grad=True), torch.randn(3, tokens, 141)
 
     def results(layer):
         output = layer(states)

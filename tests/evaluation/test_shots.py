@@ -8,7 +8,9 @@ POOL = [Example(f"{task}{n % 5}", f"answer {task}{n % 5}", task=task) for task i
 
 
 def test_shots_are_solved_rows_of_the_same_task_and_never_the_row_itself():
-    for example in with_shots(POOL, POOL, 3, seed=0):
+    examples = with_shots(POOL, POOL, 3, seed=0)
+    assert [example.prompt for example in examples] == [row.prompt for row in POOL]
+    for example in examples:
         questions, answers = example.history[::2], example.history[1::2]
         assert len(questions) == 3
         assert all(turn.content[0] == example.task and turn.content != example.prompt for turn in questions)

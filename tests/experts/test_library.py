@@ -40,8 +40,12 @@ def test_a_peft_adapter_joins_and_every_other_file_stays_as_it_was(copy, lm, pro
     dstrain.add_expert(copy.path, adapter, prompts, name="zoo")
     assert before.items() < contents(copy.path).items()
     assert dstrain.route(copy.path, prompts) == {"expert": "zoo", "votes": {"zoo": 2}}
-    answers = [dstrain.load(model).generate("Kamel", max_new_tokens=5) for model in (copy.path, adapter)]
-    assert answers[0] == answers[1]
+    row = tiny.write_rows(tmp_path / "row.jsonl", [{"prompt": "Kamel", "response": "camel"}])
+    routed, own, base = (
+        dstrain.evaluate(model, row, ["loss"])["loss"] for model in (copy.path, adapter, lm("t5"))
+    )
+    assert routed == pytest.approx(own, rel=1e-5)
+    assert routed != pytest.approx(base, rel=1e-3)
     with pytest.raises(ExpertExists, match="already has an expert 'zoo'"):
         dstrain.add_expert(copy.path, adapter, prompts, name="zoo")
     copy.remove("zoo")

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 import dstrain
 from dstrain.cli import app
 from dstrain.data.example import Example
+from dstrain.experts.oracle import compare
 from dstrain.experts.retrieval import key_text, sample, tally
 from tests import tiny
 from tests.experts.samples import ANIMALS, COLOURS, NUMBERS, TASKS, rows_of
@@ -71,3 +72,16 @@ def test_every_expert_is_scored_on_every_task(library, rows):
     assert scores["retrieved"]["loss"] == pytest.approx(fmean(own))
     assert scores["best_single"]["loss"] == pytest.approx(min(map(fmean, table.values())))
     assert scores["oracle"]["loss"] == pytest.approx(fmean(map(min, *table.values())))
+
+
+def test_the_oracle_takes_each_tasks_best_expert_where_retrieval_did_not():
+    """In the library above, retrieval is never wrong, and so its score is the oracle's."""
+
+    def scores(first, second):
+        return {"x": {"loss": first, "chrf": first}, "y": {"loss": second, "chrf": second}}
+
+    report = compare(retrieved=scores(4, 8), experts={"a": scores(1, 8), "b": scores(4, 3)})
+    assert report["retrieved"] == {"loss": 6, "chrf": 6}
+    assert report["best_expert"] == {"loss": "b", "chrf": "a"}
+    assert report["best_single"] == {"loss": 3.5, "chrf": 4.5}
+    assert report["oracle"] == {"loss": 2, "chrf": 6}

@@ -45,6 +45,7 @@ def test_two_ranks_fill_the_same_library(library, configure):
     for case, outcome in zip(cases, outcomes, strict=True):
         for name in TASKS:
             expected = losses(library(*case), name)
+            assert len(expected) == 3
             assert losses(open_library(outcome["library"]), name) == pytest.approx(expected, rel=1e-4)
 
 

@@ -38,11 +38,10 @@ def test_only_the_used_rows_are_trained_and_the_export_has_all(trained):
 def test_decoding_allows_the_kept_tokens_and_the_prompts_own(trained):
     model = dstrain.load(trained[1].model)
     tokenizer = model.method.architecture.tokenizer
-    [[zebra], [tiger]] = tokenizer.encode(["Zebra", "Tiger"])
-    model.network.model.get_output_embeddings().bias[[zebra, tiger]] = torch.tensor([50.0, 99.0])
-    with_zebra, with_tiger, with_neither = model.generate(["eins Zebra", "Tiger", "eins"], length=2)
-    assert (with_zebra, with_tiger) == ("Zebra Zebra", "Tiger Tiger")
-    assert set(with_neither.split()) <= {*tiny.WORDS, *tiny.WORDS.values()}
+    [[dog], [zebra], [tiger]] = tokenizer.encode(["dog", "Zebra", "Tiger"])
+    model.network.model.get_output_embeddings().bias[[dog, zebra, tiger]] = torch.tensor([30.0, 60.0, 99.0])
+    answers = model.generate(["eins Zebra", "Tiger", "eins"], length=2)
+    assert answers == ["Zebra Zebra", "Tiger Tiger", "dog dog"]
 
 
 def test_trimming_equals_forbidding_the_other_tokens(make_config, masked_model, tmp_path):

@@ -5,6 +5,7 @@ import re
 import shlex
 
 import pytest
+from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 import dstrain
@@ -12,7 +13,10 @@ from dstrain import recipes
 from dstrain.api.submit import submit
 from dstrain.cli import app
 from dstrain.methods.diffusion.method import Diffusion
+from dstrain.planning.memory import Memory
+from dstrain.runs.folder import RunFolder
 from dstrain.scheduler.site import Site
+from tests.launching import train_here
 
 GIB = 2**30
 XXL = "diffusion-xlmr-xxl"
@@ -35,7 +39,7 @@ def test_a_recipe_fits_the_cluster_that_it_names(name):
     shape = shlex.split(re.search(r"dstrain submit (.*) --time", recipes.text(name))[1])
     plan = json.loads(planned(*shape, "--json"))
     assert plan["fits"] is True
-    assert plan["bytes_per_rank"] == sum(plan["memory"].values())
+    assert plan["bytes_per_rank"] <= float(shape[shape.index("--gpu-memory") + 1]) * GIB
     assert not any("rough guess" in line for line in plan["assumptions"])
     if name.startswith("bilevel"):
         assert min(plan["memory"][part] for part in ("instruction", "double-backward graph")) > 0
@@ -43,8 +47,28 @@ def test_a_recipe_fits_the_cluster_that_it_names(name):
     if name == XXL:
         assert round(plan["parameters"] / 1e9, 2) == 10.71
         assert 96 <= plan["gathers_per_micro_batch"] <= 110
-        assert plan["checkpoint_bytes"] == 12 * plan["trained_parameters"]
-        assert plan["memory"]["optimiser"] == pytest.approx(plan["checkpoint_bytes"] / 64)
+        # In bf16 a weight takes 2 bytes, its gradient 4, and its master copy and two moments 12.
+        # The length head adds a few per cent.
+        shards = {"weights": 2, "gradients": 4, "optimiser": 12}
+        shards = {part: size * 10.71e9 / 64 for part, size in shards.items()}
+        assert {part: plan["memory"][part] for part in shards} == pytest.approx(shards, rel=0.04)
+        layer_inputs = 48 * 32_768 * 4096 * 2  # which gradient checkpointing keeps
+        assert plan["memory"]["activations"] > layer_inputs
+
+
+def test_a_rank_needs_all_its_parts_and_nothing_of_the_hosts(make_config, monkeypatch):
+    memory = Memory({"weights": 1, "activations": 20, "backward pass": 300}, offloaded=4000, host=50_000)
+    monkeypatch.setattr("dstrain.planning.result.estimate_memory", lambda job: memory)
+    plan = dstrain.plan(make_config("unused"))
+    assert (plan.bytes_per_rank, plan.host_bytes_per_node) == (321, 50_000)
+
+
+def test_the_planned_checkpoint_is_the_size_of_a_real_ones_tensors(make_config, tmp_path):
+    config = make_config(tmp_path, "model.adapter={kind: lora}", "train.steps=1")
+    plan = dstrain.plan(config)
+    train_here(config)
+    saved = load_file(RunFolder(tmp_path).checkpoint(1) / "rank-00000.safetensors")
+    assert plan.checkpoint_bytes == sum(tensor.nbytes for tensor in saved.values())
 
 
 def test_each_remedy_for_a_job_that_is_too_large_fits():

@@ -1,4 +1,4 @@
-"""What `bench` counts. Its times are only checked to add up."""
+"""What `bench` counts. Its times are checked on a fake clock."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import sys
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -18,10 +19,12 @@ from dstrain.api.bench import bench as bench_job
 from dstrain.cli.bench import _lines
 from dstrain.config.loading import load_config
 from dstrain.data.batches import MicroBatch
+from dstrain.engine.zero import Engine
 from dstrain.errors import DstrainError
+from dstrain.methods.diffusion.method import Diffusion
 from dstrain.planning.flops import FlopCounter
-from dstrain.preflight.preview import Lengths
-from dstrain.profiling import benchmark, hardware
+from dstrain.planning.synthetic import SyntheticLengths
+from dstrain.profiling import benchmark, hardware, stopwatch
 from dstrain.training.spec import build_run_spec
 from dstrain.training.train_module import TrainModule
 from tests.launching import dstrain, only_rank
@@ -45,11 +48,17 @@ def bench(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("method", "kind"),
-    [("diffusion", None), ("cmlm", None), ("sft", "llama"), ("sft", "t5"), ("bilevel", "t5")],
+    ("method", "kind", "added"),
+    [
+        ("diffusion", None, "<s> </s> </s>"),
+        ("cmlm", None, "<s> </s> <s> </s>"),
+        ("sft", "llama", "</s>"),
+        ("sft", "t5", "</s> </s>"),
+        ("bilevel", "t5", "prefix prefix </s> </s>"),
+    ],
 )
 def test_every_method_is_benched_from_its_sizes_alone(
-    bench, make_config, masked_model, lm, tmp_path, method, kind
+    bench, make_config, masked_model, lm, tmp_path, method, kind, added
 ):
     (tmp_path / "config.json").write_bytes(
         ((lm(kind) if kind else masked_model()) / "config.json").read_bytes()
@@ -58,9 +67,9 @@ def test_every_method_is_benched_from_its_sizes_alone(
     config = make_config(
         tmp_path / "run", f"model.name={tmp_path}", f"method.name={method}", "data.train=absent", *own
     )
-    result = bench(config, Lengths(prompt=9, response=4))
+    result = bench(config, SyntheticLengths(prompt=9, response=4))
     assert (result["method"], result["synthetic"], result["padding_share"]) == (method, True, 0)
-    assert 7 * 13 <= result["tokens_per_step"] <= 7 * 18
+    assert result["tokens_per_step"] == 7 * (9 + 4 + len(added.split()))
     assert result["seconds"].keys() == {
         "data",
         "forward",
@@ -69,23 +78,40 @@ def test_every_method_is_benched_from_its_sizes_alone(
         *["outer step"] * bool(own),
     }
     assert result["steps"] == (3 if own else 2), "whole rounds of inner steps"
-    assert sum(result["seconds"].values()) == pytest.approx(result["seconds_per_step"])
     assert not (tmp_path / "run").exists()
+
+
+def test_each_phase_gets_its_own_time_and_the_warm_up_gets_none(bench, make_config, monkeypatch):
+    spent = []
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: sum(spent)))
+
+    def lasting(seconds, work):
+        return lambda *arguments: spent.append(seconds) or work(*arguments)
+
+    for name, seconds in (("run", 10), ("backward", 20), ("step", 7.5)):
+        monkeypatch.setattr(Engine, name, lasting(seconds, getattr(Engine, name)))
+    monkeypatch.setattr(Diffusion, "before_step", lambda self, examples, step: spent.append(step) or {})
+
+    # Steps 2 and 3 are timed. Each has 7 examples of 16 tokens, in two micro-batches.
+    result = bench(make_config("unused"), SyntheticLengths(prompt=9, response=4), sizes=[64])
+    assert result["seconds"] == {"data": 2.5, "forward": 20, "backward": 40, "optimiser": 7.5}
+    assert (result["seconds_per_step"], result["tokens_per_s"]) == (70, 1.6)
 
 
 def test_compiled_layers_count_the_same_operations(bench, make_config, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
     eager, compiled = (bench(make_config("unused", f"train.compile={on}")) for on in ("false", "true"))
     operations = [result["flops_per_s"] * result["seconds_per_step"] for result in (eager, compiled)]
+    assert operations[0] > 0
     assert operations[1] == pytest.approx(operations[0])
 
 
 def test_the_plain_path_shows_its_padding(bench, make_config, lm):
-    assert (
-        0.05
-        < bench(make_config("unused", f"model.name={lm('bloom')}", "method.name=sft"))["padding_share"]
-        < 0.8
-    )
+    config = make_config("unused", f"model.name={lm('bloom')}", "method.name=sft", "data.max_length=64")
+    steps = [list(map(len, build_run_spec(config).step_source(step))) for step in (2, 3)]
+    padding = sum(max(lengths) - length for lengths in steps for length in lengths)
+    assert padding > 0
+    assert bench(config)["padding_share"] == pytest.approx(padding / (padding + sum(map(sum, steps))))
 
 
 def test_the_count_of_operations_is_pytorchs_own(make_config):
@@ -134,7 +160,7 @@ def test_a_sweep_on_two_ranks_names_the_best(make_config, tmp_path):
         tmp_path / "trace.json",
     )
     result, spec = json.loads(shown.stdout), build_run_spec(config)
-    tokens = sum(len(spec.train[index]) for step in (3, 4) for index in spec.order.examples(step))
+    tokens = sum(len(example) for step in (3, 4) for example in spec.step_source(step))
     assert [trial["tokens_per_step"] for trial in result["sweep"]] == [tokens / 2] * 2
     assert result["tokens_per_s"] == max(trial["tokens_per_s"] for trial in result["sweep"])
     few, one = result["sweep"]
@@ -171,7 +197,7 @@ def test_gpu_checks_kernel_script_needs_only_torch_and_triton():
 
 def test_gpu_checks_step_script(bench, masked_model, monkeypatch, capsys):
     def here(recipe, overrides, **options):
-        return bench(load_config(recipe, overrides), Lengths())
+        return bench(load_config(recipe, overrides), SyntheticLengths())
 
     monkeypatch.setattr("dstrain.bench", here)
     toy = [f"model.name={masked_model('xlm-roberta-xl')}", "data.max_length=32"]

@@ -26,7 +26,7 @@ def directives(script):
 
 @pytest.fixture
 def sbatch():
-    """A stand-in, which leaves its environment in the file that this returns."""
+    """A fake, which leaves its environment in the file that this returns."""
     Path("sbatch").write_text("#!/bin/sh\nenv > queued; echo 'Welcome!'; echo '42;west'\n")
     Path("sbatch").chmod(0o755)
     os.environ["PATH"] = f"{Path.cwd()}:{os.environ['PATH']}"
@@ -119,9 +119,9 @@ def test_the_job_id_and_the_log_are_printed(config, sbatch):
     ("override", "message"),
     [
         ("train.lrr=1", "Unknown setting"),
-        ("data.train=absent.jsonl", "absent.jsonl"),
-        ("data.train=bad.jsonl", "line 2"),
-        ("model.name=./absent", "absent"),
+        ("data.train=absent.jsonl", r"absent\.jsonl does not exist"),
+        ("data.train=bad.jsonl", r"bad\.jsonl, line 2: .*not valid JSON"),
+        ("model.name=./absent", r"model folder \S*absent does not exist"),
         ("deepspeed=zero2", "neither a file nor a shipped config"),
         ("method.length_wait=1", "length_weight"),
     ],

@@ -71,11 +71,13 @@ def test_the_export_is_a_plain_model_with_the_chosen_exemplars_beside_it(twice, 
     assert not load_file(exported(config, "model.safetensors")).keys() - stock.state_dict().keys()
     about = described(config)
     assert (about["format_version"], about["tasks"]) == (1, ["task1_a", "task2_b"])
+    assert list(about["candidates"]) == ["task1_a", "task2_b"]
     for task, candidates in about["candidates"].items():
         inputs = [row["input"] for row in json.loads((tasks / f"tasks/{task}.json").read_text())["Instances"]]
         assert {row["input"] for row in candidates} < set(inputs)
         assert sum(row["share"] for row in candidates) == pytest.approx(1)
-    assert all(choice.startswith("task") for choice in journal(config)[1]["chosen"])
+    tasks_of_step = [about["tasks"][example.task] for example in build_run_spec(config).step_source(2)]
+    assert [choice.partition(": ")[0] for choice in journal(config)[1]["chosen"]] == tasks_of_step
 
 
 def test_unseen_tasks_are_scored_by_category_without_the_learned_instruction(twice, tasks, tmp_path):
@@ -114,9 +116,10 @@ def test_a_diverging_series_is_explained_and_moves_nothing(configure, messages):
 def test_a_blank_can_be_offered(configure):
     config = configure("t5", "extractor ic", "method.offer_blank=true", "model.trim_vocab=true")
     train_here(config)
-    assert journal(config)[0]["blank_share"] in (0, 1 / 3, 2 / 3, 1)
-    for candidates in described(config)["candidates"].values():
-        assert [row["input"] for row in candidates].count("") == 1
+    [line], offers = journal(config), described(config)["candidates"]
+    assert [[row["input"] for row in candidates].count("") for candidates in offers.values()] == [1, 1]
+    chosen = [offers[task][int(slot)]["input"] for task, slot in (c.split(": ") for c in line["chosen"])]
+    assert line["blank_share"] == pytest.approx(chosen.count("") / 3)
 
 
 def test_without_padding_the_model_reads_the_chosen_exemplar_alone(configure):

@@ -56,11 +56,11 @@ def test_two_ranks_equal_plain_transformers(make_config, masked_model, tmp_path)
 
 def test_a_prompt_that_was_cut_does_not_teach_the_length_head(make_config, tmp_path):
     method = build_run_spec(make_config(tmp_path, *CMLM, "data.max_length=24")).method
-    rows = [Example("eins " * 40, "one two"), Example("eins", "one")]
+    rows = [Example("eins " * 40, "one two"), Example("eins", "one"), Example("zwei", "two")]
     examples = [
         fit(row, tokens, Limits(24), Tally()) for row, tokens in zip(rows, method.layout(rows), strict=True)
     ]
-    assert method.terms(examples)["length"].divisor == 1
+    assert method.terms(examples)["length"].divisor == 2
 
 
 def test_the_expected_divisor_is_the_mean_of_the_drawn_ones(make_config, tmp_path):

@@ -93,7 +93,12 @@ def test_samples_follow_the_seed_and_not_the_batching(model):
 
 
 def test_a_prompt_longer_than_the_model_loses_its_start(model):
-    assert model.generate("Hund " * 200 + "eins " * 30, length=4) == model.generate("eins " * 30, length=4)
+    read, tokenizer = [], model.method.architecture.tokenizer.stock
+    table = model.network.model.get_input_embeddings()
+    with table.register_forward_hook(lambda _, inputs, __: read.append(inputs[0].flatten().tolist())):
+        model.generate("Hund " * 200 + "eins " * 16 + "zwei", length=4)
+    expected = ["<s>", *["▁eins"] * 16, "▁zwei", "</s>", *["<mask>"] * 4, "</s>"]  # the 24 of data.max_length
+    assert tokenizer.convert_ids_to_tokens(read[0]) == expected
 
 
 @pytest.mark.parametrize(

@@ -104,8 +104,8 @@ def test_a_prompt_cut_so_short_that_it_tells_the_length_is_left_out(make_config)
         method.loss(network, MicroBatch(batch, [0, 1][: len(batch)], 0, 1))
         for batch in ([honest], [honest, telling])
     ]
-    assert losses[0]["length"] == pytest.approx(losses[1]["length"].item(), rel=1e-5)
-    assert method.terms([honest, telling])["length"].divisor == 1
+    assert 0 < losses[0]["length"] == pytest.approx(losses[1]["length"].item(), rel=1e-5)
+    assert method.terms([honest, telling, honest])["length"].divisor == 2
 
 
 def test_a_length_weight_of_zero_builds_no_head(make_config):

@@ -20,17 +20,28 @@ def answers(method, network, rows=ROWS, keys=None, batch_tokens=4096, **options)
     return [generation.text for generation in method.generate(network, request)]
 
 
+@torch.no_grad()
+def amplified(model):
+    """A tiny model's layers are so weak that it would give all prompts one answer, often an empty one."""
+    tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    for parameter in set(model.parameters()) - tables:
+        if parameter.dim() > 1:
+            parameter *= 3
+    return model
+
+
 @pytest.mark.parametrize("beams", [1, 3])
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "opt", "gemma2", "bloom", "t5", "flan", "bart"])
 def test_a_batch_gives_what_transformers_gives_one_prompt_at_a_time(sft, lm, kind, beams):
     method, network = sft(kind)
-    stock, expected = load_stock(lm(kind)), []
+    stock, expected = amplified(load_stock(lm(kind))), []
     for prompt in method.layout.prompts(ROWS):
         ids = torch.tensor(prompt.ids).long()[None]
         [written] = stock.generate(ids, max_new_tokens=6, num_beams=beams, forced_eos_token_id=None)
         start = 1 if stock.config.is_encoder_decoder else len(prompt)
         expected.append(method.layout.tokenizer.decode(written[start:].tolist()))
-    assert answers(method, network, beams=beams) == expected
+    assert len(set(expected)) > 2, "or this test could not see the prompts"
+    assert answers(method, amplified(network), beams=beams) == expected
 
 
 @pytest.mark.parametrize("kind", ["llama", "flan"])

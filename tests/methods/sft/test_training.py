@@ -135,6 +135,7 @@ def test_noise_penalty_and_samples_survive_a_resume_on_other_ranks(on_two_ranks,
     assert not any("reference" in name for name in last_checkpoint(moved).manifest.shapes)
 
     samples = json.loads(open_run(config.output).samples.read_text().splitlines()[-1])["samples"]
+    assert len(samples) == 2
     unsharded = dstrain.load(config.output).generate([sample["prompt"] for sample in samples])
     assert [sample["prediction"] for sample in samples] == unsharded
 

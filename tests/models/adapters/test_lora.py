@@ -115,7 +115,13 @@ def test_a_new_adapter_is_on_attention_and_changes_nothing(make_config, masked_m
 
 
 def test_a_checkpoint_holds_no_frozen_weight(run):
-    assert all("lora_" in name or name.startswith("heads.") for name in saved_tensors(run))
+    factors = {
+        f"model.roberta.encoder.layer.{layer}.attention.self.{target}.lora_{side}.default.weight"
+        for layer in (0, 1)
+        for target in ("query", "value")
+        for side in "AB"
+    }
+    assert saved_tensors(run).keys() == {*factors, "heads.length.weight"}
 
 
 def test_peft_dstrain_and_the_merged_export_agree(run, masked_model, tmp_path):
