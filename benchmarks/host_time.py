@@ -24,7 +24,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from dstrain import recipes
 from dstrain.config.loading import load_config
-from dstrain.distributed.console import diverted_to
+from dstrain.distributed.console import redirected_output
 from dstrain.distributed.identity import Identity
 from dstrain.distributed.ranks import Ranks
 from dstrain.distributed.signals import Signals
@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=9)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as scratch, diverted_to(Path(os.devnull)):
+    with tempfile.TemporaryDirectory() as scratch, redirected_output(Path(os.devnull)):
         config = load_config(narrow_recipe(Path(scratch)), options.overrides)
         with synthetic_spec(config, SyntheticLengths(3, 2), whole_steps=True) as spec, fake_fused_ops("cuda"):
             result = measure(dry_loop(spec, synthetic_meta_model(spec), rank_0(), 99), options.steps)
@@ -87,7 +87,7 @@ def measure(loop, steps: int) -> dict[str, float]:
     for name in filter(vars(process_group).__contains__, ("_allgather_base", "all_gather_single")):
         setattr(process_group, name, counting(getattr(process_group, name), gathered))
     for step in range(1, WARM_UP + steps + 1):
-        examples = [loop.spec.train[index] for index in loop.spec.order.examples(step)]
+        examples = loop.step_source(step)
         gathered.clear()
         started = time.thread_time()
         train_module.accumulate(examples, step)

@@ -2,7 +2,7 @@
 
     python benchmarks/prepare_data.py [--rows 100000 1000000] [--model FacebookAI/xlm-roberta-base]
 
-The rows are made-up sentences. Memory is the peak, over the command and its workers together, of the
+The rows are synthetic sentences. Memory is the peak, over the command and its workers together, of the
 pages that no file backs, with shared pages counted once. It is read from /proc, so this needs Linux.
 """
 

@@ -51,20 +51,21 @@ def time_saves(ranks, config: dict, saves: int) -> dict[str, list[float]]:
     from dstrain.training.reporter import Reporter
     from dstrain.training.trainer import Trainer
 
-    attempt = Trainer(Config.parse(config), ranks)
+    trainer = Trainer(Config.parse(config), ranks)
     ranks.connect()
-    ranks.from_main(attempt.folder.create)
-    train_module = load_train_module(attempt.spec, attempt.meta_model, attempt.ds_config, None, ranks)
-    saver = Saver(attempt.config.checkpoint, attempt.folder, attempt.record, train_module, Reporter())
-    loop = Loop(attempt.spec, train_module, saver, Reporter())
-    native = attempt.folder.path / "native"
+    ranks.from_main(trainer.folder.create)
+    trainer.folder.metrics.touch()  # a save syncs it
+    train_module = load_train_module(trainer.spec, trainer.meta_model, trainer.ds_config, None, ranks)
+    saver = Saver(trainer.config.checkpoint, trainer.folder, trainer.record, ranks, train_module.state)
+    loop = Loop(trainer.spec, trainer.spec.step_source, train_module, saver, Reporter())
+    native = trainer.folder.path / "native"
 
     stalls: dict[str, list[float]] = {"dstrain": [], "dstrain, until on disk": [], "deepspeed": []}
     for step in range(1, 2 * saves + 1):
         metrics, _ = loop.take_step(step)
         started = time.perf_counter()
         if step % 2:
-            saver.after_step(metrics, clock_due=False, leaving=False)
+            saver.after_step(metrics, clock_due=False, final=False)
             stalls["dstrain"].append(round(time.perf_counter() - started, 2))
             saver.wait(must_succeed=True)
             stalls["dstrain, until on disk"].append(round(time.perf_counter() - started, 2))

@@ -1,4 +1,4 @@
-"""Bench a step of XLM-R-XL's shape on one device, with made-up weights and data.
+"""Bench a step of XLM-R-XL's shape on one device, with synthetic weights and data.
 
     python benchmarks/xl_step.py
 

@@ -36,7 +36,7 @@ class ForkedRank:
         # A connection takes its descriptor along to the new process, and closes it when it is dropped.
         streams = list(map(Connection, (standard_input, os.dup(1), os.dup(2))))
         arguments = (streams, local.rank_environment(count), folder, rank, count)
-        self._process = _CONTEXT.Process(target=be_rank, args=arguments)
+        self._process = _CONTEXT.Process(target=rank_main, args=arguments)
         self._process.start()
         self.kill = self._process.kill
 
@@ -51,9 +51,9 @@ class ForkedRank:
         os.close(self._lifeline)
 
 
-def be_rank(streams, environment, *place):
+def rank_main(streams, environment, *place):
     for number, stream in enumerate(streams):
         os.dup2(stream.fileno(), number)
     os.environ.clear()
     os.environ.update(environment)
-    local.be_rank(*place)
+    local.rank_main(*place)

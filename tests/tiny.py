@@ -1,4 +1,4 @@
-"""Tiny random models and made-up data, built on the spot so that the tests need no download."""
+"""Tiny random models and synthetic data, built on the spot so that the tests need no download."""
 
 import json
 import random

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from dstrain.config.data import Source, as_source
 from dstrain.data.reading import read_examples
 from dstrain.distributed.launch import reporting_errors_once
-from dstrain.evaluation.answers import Answer, needs
+from dstrain.evaluation.answers import Answer, required_fields
 from dstrain.evaluation.settings import EvaluationSettings
 from dstrain.evaluation.summary import summarise
 
@@ -52,7 +52,7 @@ def evaluate(
         {'exact_match': 100.0}
     """
     with reporting_errors_once():
-        needs(metrics)
+        required_fields(metrics)
         from dstrain.inference.evaluation import evaluate_rows
         from dstrain.inference.replicas import Inference, run_on_replicas
 
@@ -91,7 +91,7 @@ def evaluate_predictions(
         >>> evaluate_predictions("predictions.jsonl", ["exact_match", "rouge_l"])
         {'exact_match': 100.0, 'rouge_l': 100.0}
     """
-    needs(metrics)
+    required_fields(metrics)
     examples = list(read_examples(as_source(predictions)))[:limit]
-    rows = [(Answer.saved_in(example, metrics), example) for example in examples]
+    rows = [(Answer.from_row(example, metrics), example) for example in examples]
     return summarise(metrics, rows, per_task, per_category)

@@ -12,8 +12,8 @@ from dstrain.experts.embedder import Embedder
 from dstrain.experts.library import Expert, Library, library_at, open_library
 from dstrain.experts.retrieval import Router, key_text, sample
 from dstrain.experts.stored_model import PretrainedBase, StoredModel
-from dstrain.inference.model import refuse_unasked_import
-from dstrain.runs.export import as_folder
+from dstrain.inference.model import refuse_untrusted_method
+from dstrain.runs.export import loadable_model
 
 log = logging.getLogger(__name__)
 
@@ -56,14 +56,14 @@ def add_expert(
         raise UserError(f"--keys is {keys}, but an expert needs at least 1.")
     examples = list(read_examples(as_source(data), need_response=False, purpose="train"))
     name = _checked_name(name, {example.task for example in examples}, place)
-    with as_folder(model) as folder:
+    with loadable_model(model) as folder:
         stored = StoredModel.named(folder)
         pretrained = _pretrained_base(place, stored, base)
-        stored.check_on(pretrained)
+        stored.check_base(pretrained)
         if stored.base_fingerprint() is None:
             log.warning(f"{model} does not say which model it was tuned from. It has the shape of the base.")
         if stored.info:  # once it is in the library, it would count as the user's own
-            refuse_unasked_import(stored.info.method["name"], folder)
+            refuse_untrusted_method(stored.info.method["name"], folder)
         embed = Embedder.of(place, embedder)
         vectors = embed([key_text(examples[row]) for row in sample(len(examples), keys)])
         embed.join(place, pretrained.base, str(model))

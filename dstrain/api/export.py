@@ -8,8 +8,8 @@ from dstrain.errors import explaining_os_error
 from dstrain.models.hf.export_format import SHARD_BYTES
 from dstrain.runs.export import export_checkpoint
 from dstrain.runs.folder import open_run
-from dstrain.runs.recovery import whole_checkpoint
-from dstrain.storage.atomic import new_folder
+from dstrain.runs.recovery import intact_checkpoint
+from dstrain.storage.atomic import require_new_folder
 from dstrain.storage.tensors import check_dtype
 
 log = logging.getLogger(__name__)
@@ -48,8 +48,8 @@ def export(
         True
     """
     check_dtype(dtype)
-    folder, target = open_run(run), new_folder(output)
-    checkpoint = whole_checkpoint(folder, step)
+    folder, target = open_run(run), require_new_folder(output)
+    checkpoint = intact_checkpoint(folder, step)
     model = ModelConfig(name=anchor(base)) if base else None  # an adapter must find it from anywhere
     log.info(f"Exporting step {checkpoint.manifest.step}.")
     with explaining_os_error(f"Cannot export to {output}"):

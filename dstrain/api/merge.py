@@ -12,17 +12,17 @@ from dstrain.config.experts import TRIALS
 from dstrain.config.schema import anchor
 from dstrain.data.example import Example
 from dstrain.errors import UserError, explaining_os_error
-from dstrain.evaluation.answers import needs
+from dstrain.evaluation.answers import required_fields
 from dstrain.evaluation.settings import EvaluationSettings
 from dstrain.experts.library import library_at, open_library
 from dstrain.experts.merging import Merger
 from dstrain.experts.sums import base_share
 from dstrain.inference.merge_search import search_weights
-from dstrain.inference.model import refuse_unasked_import
+from dstrain.inference.model import refuse_untrusted_method
 from dstrain.inference.replicas import Inference
-from dstrain.runs.export import as_folder
+from dstrain.runs.export import loadable_model
 from dstrain.storage import atomic
-from dstrain.storage.atomic import new_folder
+from dstrain.storage.atomic import require_new_folder
 from dstrain.storage.tensors import check_dtype
 
 log = logging.getLogger(__name__)
@@ -75,15 +75,15 @@ def merge(
         ['loss', 'output', 'trials', 'weights']
     """
     check_dtype(dtype)
-    target = new_folder(output)
+    target = require_new_folder(output)
     weights = _checked_weights(weights, len(models), is_searched=search is not None)
     options = Inference.parse(inference)
     examples = _validation_rows(search, metric, limit, trials) if search is not None else []
     with ExitStack() as stack:
-        folders = [stack.enter_context(as_folder(_located(model, library))) for model in models]
+        folders = [stack.enter_context(loadable_model(_located(model, library))) for model in models]
         merger = Merger(list(map(anchor, folders)), base, needs_base=bool(examples or base_share(weights)))
         if first := merger.experts[0].info:  # in the merge, its method would count as the user's own
-            refuse_unasked_import(first.method["name"], folders[0])
+            refuse_untrusted_method(first.method["name"], folders[0])
         result: dict[str, Any] = {"output": str(target), "weights": merger.effective(weights)}
         if merger.kind == "bottleneck" and base_share(weights):
             log.warning("Bottleneck adapters merge by their mean, so the weights are scaled to add up to 1.")
@@ -109,9 +109,9 @@ def _checked_weights(weights: Sequence[float] | None, count: int, is_searched: b
 def _validation_rows(data: str | Path | Source, metric: str, limit: int | None, trials: int) -> list[Example]:
     if trials < 1:
         raise UserError(f"--trials is {trials}, but a search needs at least 1.")
-    needs([metric])
+    required_fields([metric])
     settings = EvaluationSettings.parse({"data": as_source(data), "metrics": [metric], "limit": limit})
-    examples = settings.questions(template=None, purpose="valid")
+    examples = settings.examples_for(template=None, purpose="valid")
     settings.check(examples)
     return examples
 

@@ -10,7 +10,7 @@ from dstrain.config.experts import ExpertsConfig
 from dstrain.config.loading import ConfigSource, dump_config, load_config
 from dstrain.config.schema import Config
 from dstrain.errors import UserError
-from dstrain.scheduler.sbatch import BatchJob, queue, require_sbatch
+from dstrain.scheduler.sbatch import BatchJob, require_sbatch, submit_job
 from dstrain.scheduler.site import Site
 
 log = logging.getLogger(__name__)
@@ -131,13 +131,13 @@ def _hand_over(job: BatchJob, dry_run: bool) -> Submission:
         log.info(f"Nothing was queued. To pass this script to sbatch yourself, first create {job.folder}.")
         return Submission(job.script())
     try:
-        job_id = queue(job)
+        job_id = submit_job(job)
     except UserError as refusal:
         # Some clusters do not count memory, or give it out by the GPU, and refuse any request for it.
         if not (job.planned_mem and re.search(r"(?i)\bmem|node configuration", str(refusal))):
             raise
         asked, job = job.planned_mem, replace(job, planned_host_bytes=None)
-        job_id = queue(job)
+        job_id = submit_job(job)
         log.warning(
             f"Slurm refused --mem={asked}, which the plan asks for, so the job has the cluster's default. "
             "If that is less, the job may be killed: use more nodes, or pass --mem."

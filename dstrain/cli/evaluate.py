@@ -30,16 +30,16 @@ def evaluate(
     metrics: Annotated[str, Option(help=_METRICS_HELP)] = "bleu,chrf",
     limit: Annotated[int | None, Option(min=1, help="Score only the first rows.")] = None,
     per_task: Annotated[bool, Option("--per-task", help="Add each task's scores, and their mean.")] = False,
-    per_category: Annotated[bool, Option("--per-category", help="The same for each `category`.")] = False,
+    per_category: Annotated[bool, Option("--per-category", help="Add each category's scores.")] = False,
     instructions: Annotated[
         list[str] | None, Option("--instructions", metavar="KEY=VALUE", help=_INSTRUCTIONS_HELP)
     ] = None,
     templates: Annotated[list[str] | None, Option("--template", help=_TEMPLATE_HELP)] = None,
     shots: Annotated[int, Option(min=0, help="Solved rows to put before each prompt.")] = 0,
     shots_from: Annotated[
-        str | None, Option(help="Their source.  [default: the other rows of --data]")
+        str | None, Option(help="The file of those rows.  [default: the other rows of --data]")
     ] = None,
-    shot_seed: Annotated[int, Option(help="Decides which rows they are.")] = 0,
+    shot_seed: Annotated[int, Option(help="The seed that chooses those rows.")] = 0,
     output: Annotated[str | None, Option(help="Also save the predictions, as JSON Lines.")] = None,
     all_experts: Annotated[
         bool, Option("--all-experts", help="A library: also score every expert on every task.")

@@ -22,7 +22,7 @@ AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 AcceptChanges = Annotated[
     bool, Option("--accept-changes", help="Continue a run although its config or data has changed.")
 ]
-Nodes = Annotated[int | None, Option(min=1, help="[default: 1]")]
+Nodes = Annotated[int | None, Option(min=1, help="Nodes in the job.  [default: 1]")]
 GpusPerNode = Annotated[
     int | None, Option(min=0, help="Each GPU gets a rank. 0 for a job on CPUs.  [default: 1]")
 ]
@@ -31,13 +31,13 @@ GpuMemory = Annotated[
     float | None, Option(metavar="GIB", help="Memory of each GPU.  [default: this machine's, else 80]")
 ]
 Synthetic = Annotated[
-    bool, Option("--synthetic", help="Make the examples up. Needs no data, tokenizer or weights.")
+    bool, Option("--synthetic", help="Use synthetic examples. Needs no data, tokenizer or weights.")
 ]
 PromptTokens = Annotated[
-    int | None, Option(min=1, help="Of a made-up example.  [default: all that data.max_length leaves]")
+    int | None, Option(min=1, help="Prompt tokens of a synthetic example.  [default: all that fit]")
 ]
 ResponseTokens = Annotated[
-    int | None, Option(min=1, help="Of a made-up example.  [default: a quarter of data.max_length]")
+    int | None, Option(min=1, help="Its response tokens.  [default: a quarter of data.max_length]")
 ]
 
 

@@ -40,7 +40,7 @@ def submit(
     ] = None,
     cpus_per_task: Annotated[int | None, Option(min=1, help="[default: 4 with a GPU, else 1]")] = None,
     mem: options.Mem = None,
-    time: Annotated[str | None, Option(help="The limit of each start: 90, 12:00:00 or 2-00:00:00.")] = None,
+    time: Annotated[str | None, Option(help="The time limit of a job: 90, 12:00:00 or 2-00:00:00.")] = None,
     partition: str | None = None,
     account: str | None = None,
     qos: str | None = None,
@@ -56,9 +56,9 @@ def submit(
     program: Annotated[
         str | None, Option(help="Shell words that start dstrain on a node.  [default: this installation]")
     ] = None,
-    signal: Annotated[str | None, Option(help="The warning: USR1 or USR2.  [default: USR2]")] = None,
+    signal: Annotated[str | None, Option(help="Time-limit signal: USR1, or by default USR2.")] = None,
     signal_lead: Annotated[
-        int | None, Option(min=1, help="Seconds from the warning to the time limit.  [default: 300]")
+        int | None, Option(min=1, help="Seconds from that signal to the time limit.  [default: 300]")
     ] = None,
     max_requeues: Annotated[int | None, Option(min=0, help="[default: 20]")] = None,
     max_parallel: Annotated[

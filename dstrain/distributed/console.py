@@ -27,7 +27,7 @@ def show_messages(level: int = logging.INFO, write: Callable[[str], object] | No
 
 
 @contextmanager
-def diverted_to(log_file: Path) -> Iterator[TextIO]:
+def redirected_output(log_file: Path) -> Iterator[TextIO]:
     """Append standard output and error to `log_file` during the block, and yield the original standard error.
 
     The file descriptors are redirected, so the output of native code goes there too.

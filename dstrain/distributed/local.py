@@ -127,7 +127,7 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def be_rank(folder: Path, rank: int, count: int) -> None:
+def rank_main(folder: Path, rank: int, count: int) -> None:
     """Run the job in `folder` as one local rank, write the result or the failure there, and exit."""
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
@@ -136,7 +136,7 @@ def be_rank(folder: Path, rank: int, count: int) -> None:
 
     job = Job(*json.loads((folder / "job.json").read_bytes()))
     try:
-        result = run_rank(job, Identity(rank, count, rank), report, rendezvous=folder / "meeting")
+        result = run_rank(job, Identity(rank, count, rank), report, rendezvous=folder / "rendezvous")
         if rank == 0:
             write_json(folder / "result.json", result)
     except Interrupted as interruption:
@@ -147,4 +147,4 @@ def be_rank(folder: Path, rank: int, count: int) -> None:
 
 
 if __name__ == "__main__":
-    be_rank(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
+    rank_main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))

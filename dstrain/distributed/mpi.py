@@ -36,7 +36,7 @@ def _launched_size() -> int:
     """Return the number of ranks started by the mpirun of Open MPI, or of MPICH and its relatives, or 0."""
     if "OMPI_COMM_WORLD_SIZE" in os.environ:
         return int(os.environ["OMPI_COMM_WORLD_SIZE"])
-    if slurm.is_step_of_many() and "MPI_LOCALRANKID" not in os.environ:
+    if slurm.is_multi_task_step() and "MPI_LOCALRANKID" not in os.environ:
         return 0  # `srun --mpi=pmi2` sets PMI_SIZE too, and needs no library
     return int(os.environ.get("PMI_SIZE", 0))
 

@@ -12,7 +12,7 @@ _PORTS = range(20_000, 32_000)  # below the ports that Linux hands out by itself
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the ids of the batch, extern and interactive steps
 
 
-def is_step_of_many() -> bool:
+def is_multi_task_step() -> bool:
     """Whether this process is a task of an srun step that has several tasks.
 
     A batch script has SLURM_NTASKS and SLURM_PROCID too, but only srun's tasks are ranks.
@@ -24,7 +24,7 @@ def is_step_of_many() -> bool:
 
 def discover() -> LaunchInfo | None:
     """Return this rank's `LaunchInfo` from Slurm's variables, or None unless srun started several tasks."""
-    if not is_step_of_many():
+    if not is_multi_task_step():
         return None
     rank, size, local_rank, job, step = (
         int(os.environ[f"SLURM_{name}"])
@@ -37,7 +37,7 @@ def discover() -> LaunchInfo | None:
     )
 
 
-def ask(*command: str, environment: dict[str, str] | None = None, seconds: int = 120) -> str:
+def run_command(*command: str, environment: dict[str, str] | None = None, seconds: int = 120) -> str:
     """Run a Slurm program, and return its output. Raises `DstrainError` if it fails or exceeds `seconds`."""
     try:
         answer = subprocess.run(
@@ -82,7 +82,7 @@ def _first_address() -> str:
 
 def _configured_address(node: str) -> str:
     try:
-        return ask("sinfo", "--all", "--noheader", f"--nodes={node}", "--format=%o").splitlines()[0]
+        return run_command("sinfo", "--all", "--noheader", f"--nodes={node}", "--format=%o").splitlines()[0]
     except (DstrainError, IndexError):
         raise DstrainError(
             f"The node {node} has no address that this one can find. Set MASTER_ADDR to its address."

@@ -105,7 +105,7 @@ class Watchdog:
         if first == mine or (not first and self._rank == min(1, self._size - 1)):
             self._report(failure)
         if first:
-            _within_limit(self._part)
+            _within_limit(self._acknowledge_failure)
         time.sleep(2 * _POLL_SECONDS)  # the reporting rank must finish before a launcher kills it
         os._exit((first or mine)[-1])  # an orderly exit would wait for the collectives in flight
 
@@ -123,7 +123,7 @@ class Watchdog:
         while self._store.add(_REPORTED, 0) < self._size:
             time.sleep(_POLL_SECONDS / 5)
 
-    def _part(self) -> None:
+    def _acknowledge_failure(self) -> None:
         """Count this rank as informed of the failure. Rank 0 may host the store, so it waits for the rest."""
         self._store.add(_LEFT, 1)
         while self._rank == 0 and self._store.add(_LEFT, 0) < self._size:

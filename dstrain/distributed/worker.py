@@ -111,7 +111,7 @@ def _network_store(identity: Identity) -> "Store":
     except RuntimeError as error:
         address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         raise DstrainError(
-            f"Rank {identity.rank} cannot meet the others at {address} ({first_line(error)}). "
+            f"Rank {identity.rank} cannot reach the others at {address} ({first_line(error)}). "
             "MASTER_ADDR and MASTER_PORT choose another place."
         ) from None
     return store

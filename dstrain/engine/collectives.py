@@ -30,12 +30,12 @@ traffic = Traffic()
 """The running totals of this process."""
 
 
-class Gather:
+class AllGather:
     """An asynchronous all-gather of several sharded tensors, which starts on construction.
 
     Args:
-        own: This rank's shards of the tensors, concatenated by `joined`. With `group`, this rank's part of
-            the copy that the group holds.
+        own: This rank's shards of the tensors, concatenated by `concat_shards`. With `group`, this rank's
+            part of the copy that the group holds.
         shapes: The unsharded shape of each tensor.
         ranks: The number of ranks in the whole job. With 1, no collective is issued.
         group: The process group to gather within, for hierarchical sharding. By default, all ranks.
@@ -62,8 +62,8 @@ class Gather:
         return [_unpadded(whole, shape) for whole, shape in zip(wholes, self._shapes, strict=True)]
 
 
-def joined(shards: Sequence[Tensor], device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Concatenate flat shards on `device` and in `dtype`, as the input of a `Gather`."""
+def concat_shards(shards: Sequence[Tensor], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Concatenate flat shards on `device` and in `dtype`, as the input of a `AllGather`."""
     parts = [shard.detach().to(device, dtype, non_blocking=True) for shard in shards]
     return torch.cat(parts) if len(parts) > 1 else parts[0]
 

@@ -28,7 +28,7 @@ _SET_IN_YAML = {
 
 
 @dataclass(frozen=True)
-class Buffers:
+class ZeroSettings:
     """The settings of a DeepSpeed config that govern dstrain's all-gathers and reduce-scatters.
 
     Sizes count elements, not bytes.
@@ -51,7 +51,7 @@ class Buffers:
     """The number of ranks that share a second copy of the weights, or 0 without hierarchical sharding."""
 
     @classmethod
-    def of(cls, config: DeepSpeedConfig, ranks: int) -> "Buffers":
+    def of(cls, config: DeepSpeedConfig, ranks: int) -> "ZeroSettings":
         """Read the settings from a config that `ds_config_for` has completed, for a job of `ranks` ranks."""
         zero, precision = config["zero_optimization"], "bf16" if config["bf16"]["enabled"] else "fp32"
         group_size = int(zero.get(_HIERARCHY, 1))
@@ -73,7 +73,7 @@ class Buffers:
         )
 
 
-def for_the_update(config: DeepSpeedConfig) -> DeepSpeedConfig:
+def config_for_deepspeed(config: DeepSpeedConfig) -> DeepSpeedConfig:
     """Return the config to give to DeepSpeed itself, which only holds the shards and updates them.
 
     dstrain issues the all-gathers and reduce-scatters, so DeepSpeed's gradient buffer, hierarchical sharding

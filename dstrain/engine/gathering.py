@@ -21,8 +21,8 @@ from torch.compiler import is_dynamo_compiling
 
 from dstrain.data.packing import runs_within
 from dstrain.distributed.ranks import Ranks
-from dstrain.engine.collectives import Gather, joined
-from dstrain.engine.ds_config import Buffers
+from dstrain.engine.collectives import AllGather, concat_shards
+from dstrain.engine.ds_config import ZeroSettings
 from dstrain.engine.internals import is_gathered, set_values, shard_of, whole_shape
 from dstrain.engine.units import gather_units
 
@@ -34,11 +34,11 @@ class Gatherer:
     """A set of hooks on a sharded network that all-gather its weights before use and release them after.
 
     Units are prefetched in the order in which the previous pass used them. Persistent weights, those within
-    `Buffers.persistent`, stay gathered from one optimiser step to the next. All ranks must use the units in
-    the same order.
+    `ZeroSettings.persistent`, stay gathered from one optimiser step to the next. All ranks must use the
+    units in the same order.
     """
 
-    def __init__(self, network: nn.Module, buffers: Buffers, ranks: Ranks) -> None:
+    def __init__(self, network: nn.Module, buffers: ZeroSettings, ranks: Ranks) -> None:
         self._buffers, self._ranks = buffers, ranks
         self._group = None
         if buffers.group_size:  # the watchdog, not this timeout, ends a hang
@@ -67,11 +67,10 @@ class Gatherer:
         for module, own in gather_units(network).items():
             if new := [weight for weight in own if id(weight) not in self._unit_of]:
                 self._new_unit(new, False)
-            if units := [unit for unit in dict.fromkeys(self._unit_of[id(w)] for w in own) if not unit.stays]:
-                self._hooks.append(
-                    module.register_forward_pre_hook(partial(self._enter, units), prepend=True)
-                )
-                self._hooks.append(module.register_forward_hook(partial(self._leave, units)))
+            used = dict.fromkeys(self._unit_of[id(weight)] for weight in own)
+            if units := [unit for unit in used if not unit.persistent]:
+                enter = module.register_forward_pre_hook(partial(self._enter, units), prepend=True)
+                self._hooks += [enter, module.register_forward_hook(partial(self._leave, units))]
         self._owners = [module for module in network.modules() if module._parameters and not is_alone]
         for module in self._owners:
             module._parameters = _GatheredOnRead(module._parameters, self)
@@ -124,13 +123,13 @@ class Gatherer:
                 self._start(unit)
                 unit.finish()
 
-    def forget_trained(self) -> None:
+    def release_trainable(self) -> None:
         """Drop every gathered copy of the trainable weights, which an update is about to make stale."""
         self.end_pass()
         for unit in dict.fromkeys(self._unit_of.values()):
             if unit.is_trained:
                 unit.group_shard = None
-                if unit.stays:
+                if unit.persistent:
                     unit.empty()
 
     def on_read(self, weight: Any) -> None:
@@ -142,7 +141,7 @@ class Gatherer:
         if not (self._in_forward or self._in_backward) or not (unit := self._unit_of.get(id(weight))):
             return
         is_missing = not is_gathered(weight)
-        if unit.stays:
+        if unit.persistent:
             if is_missing:  # a plug-in has partitioned it through DeepSpeed
                 self.gather_persistent()
         elif is_missing or (self._in_forward and not unit.users):
@@ -169,9 +168,9 @@ class Gatherer:
             for run in runs_within([whole_shape(weight).numel() for weight in kind], _PERSISTENT_AT_ONCE)
         ]
 
-    def _new_unit(self, weights: list[Any], stays: bool) -> "_Unit":
+    def _new_unit(self, weights: list[Any], persistent: bool) -> "_Unit":
         nothing = torch.full((), math.nan, dtype=weights[0].dtype, device=self._ranks.device)
-        unit = _Unit(weights, [nothing.expand(whole_shape(weight)) for weight in weights], stays)
+        unit = _Unit(weights, [nothing.expand(whole_shape(weight)) for weight in weights], persistent)
         unit.empty()
         self._unit_of.update(dict.fromkeys(map(id, weights), unit))
         return unit
@@ -228,10 +227,10 @@ class Gatherer:
     def _start(self, unit: "_Unit") -> None:
         shapes, ranks = [placeholder.shape for placeholder in unit.placeholders], self._ranks
         if unit.group_shard is not None:
-            unit.gather = Gather(unit.group_shard, shapes, ranks.size, self._group)
+            unit.gather = AllGather(unit.group_shard, shapes, ranks.size, self._group)
         else:
-            own = joined([shard_of(weight) for weight in unit.weights], ranks.device, unit.weights[0].dtype)
-            unit.gather = Gather(own, shapes, ranks.size)
+            own = concat_shards(list(map(shard_of, unit.weights)), ranks.device, unit.weights[0].dtype)
+            unit.gather = AllGather(own, shapes, ranks.size)
 
     def _finish(self, unit: "_Unit") -> None:
         rows = unit.finish()
@@ -273,11 +272,11 @@ class _Unit:
     weights: list[Any]
     placeholders: list[Tensor]
     """The weights' data while released: no memory, but the shapes that autograd needs for gradients."""
-    stays: bool
+    persistent: bool
     """Whether the unit is persistent, and so stays gathered from one update to the next."""
     users: int = 0
     """How many running modules and outside readers hold the unit. A unit that is held is not idle."""
-    gather: Gather | None = None
+    gather: AllGather | None = None
     group_shard: Tensor | None = None
     """With hierarchical sharding: this rank's part of the copy that its group holds until the next update."""
     storages: Sequence[int] = ()

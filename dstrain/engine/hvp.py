@@ -23,9 +23,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers.pytorch_utils import Conv1D
 
 from dstrain.distributed.ranks import Ranks
-from dstrain.engine.collectives import Gather, Reducer, joined
+from dstrain.engine.collectives import AllGather, Reducer, concat_shards
 from dstrain.engine.internals import is_gathered, shard_of
-from dstrain.engine.units import unit_of_each_weight
+from dstrain.engine.units import disjoint_units
 from dstrain.kernels.matmul import linear
 
 Loss = Callable[[], Tensor]
@@ -86,8 +86,8 @@ class ShardedHvp:
             share = math.ceil(parameter.numel() / ranks.size) if parameter.requires_grad else 0
             weights[id(parameter)] = _Weight(self, parameter, parameter.shape, self.size, share)
             self.size += share
-        units = unit_of_each_weight(network).items()
-        self.unit_of = {weights[key]: [weights[id(other)] for other in unit] for key, unit in units}
+        units = [[weights[id(parameter)] for parameter in unit] for unit in disjoint_units(network)]
+        self.unit_of = {weight: unit for unit in units for weight in unit}
         self.whole: dict[_Weight, Tensor] = {}
         """Internal: the unsharded weights of the layer that was all-gathered last."""
         self.whole_direction: dict[_Weight, Tensor] = {}
@@ -130,13 +130,13 @@ class ShardedHvp:
             of ∂⟨∇L, v⟩/∂`other`, and adds this rank's shard of Hv to the vector `product`. Pass None as
             `product` to skip Hv, but only in the last call, since that frees a reused graph.
         """
-        kept = self._slope(losses[0]) if len(losses) == 1 else None  # a lone graph serves every product
+        kept = self._directional_derivative(losses[0]) if len(losses) == 1 else None  # serves every product
 
         def multiply(direction: Tensor, product: Tensor | None) -> Tensor:
             mixed = torch.zeros_like(other)
             inputs = [other] if product is None else [other, self.epsilon]
             for loss in losses:
-                slope = self._slope(loss) if kept is None else kept
+                slope = self._directional_derivative(loss) if kept is None else kept
                 with self._passes(direction, product):
                     keep = kept is not None and product is not None
                     mixed += torch.autograd.grad(slope, inputs, retain_graph=keep, materialize_grads=True)[0]
@@ -145,7 +145,7 @@ class ShardedHvp:
 
         return multiply
 
-    def _slope(self, loss: Loss) -> Tensor:
+    def _directional_derivative(self, loss: Loss) -> Tensor:
         """Run the forward and the first backward pass, and return dL/dε with its graph."""
         with self._passes():
             return torch.autograd.grad(loss(), self.epsilon, create_graph=True)[0]
@@ -169,8 +169,8 @@ class ShardedHvp:
 
     def join(self, shards: dict["_Weight", Tensor]) -> dict["_Weight", Tensor]:
         """All-gather these shards in one collective, and return each weight's unsharded tensor."""
-        own = joined(list(shards.values()), self.ranks.device, self.dtype)
-        wholes = Gather(own, [weight.shape for weight in shards], self.ranks.size).result()
+        own = concat_shards(list(shards.values()), self.ranks.device, self.dtype)
+        wholes = AllGather(own, [weight.shape for weight in shards], self.ranks.size).result()
         return dict(zip(shards, wholes, strict=True))
 
     def _add_to_sums(self, weights: list["_Weight"], shards: list[Tensor]) -> None:

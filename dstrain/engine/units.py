@@ -15,13 +15,12 @@ def gather_units(network: nn.Module) -> dict[nn.Module, list[Any]]:
     return {module: weights for module, weights in _units(network) if weights}
 
 
-def unit_of_each_weight(network: nn.Module) -> dict[int, list[Any]]:
-    """Map each weight's `id` to the weights of its unit. A tied weight belongs to its first unit."""
-    unit_of: dict[int, list[Any]] = {}
+def disjoint_units(network: nn.Module) -> Iterator[list[Any]]:
+    """Yield the weights of each of `gather_units`, with a tied weight in its first unit only."""
+    seen: set[int] = set()
     for weights in gather_units(network).values():
-        unit = [weight for weight in weights if id(weight) not in unit_of]
-        unit_of |= dict.fromkeys(map(id, unit), unit)
-    return unit_of
+        yield [weight for weight in weights if id(weight) not in seen]
+        seen.update(map(id, weights))
 
 
 def _units(module: nn.Module, is_listed: bool = False) -> Iterator[tuple[nn.Module, list[Any]]]:

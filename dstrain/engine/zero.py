@@ -13,11 +13,11 @@ from dstrain.config.schema import TrainConfig
 from dstrain.distributed.ranks import Ranks
 from dstrain.engine import internals
 from dstrain.engine.collectives import Reducer
-from dstrain.engine.ds_config import Buffers, DeepSpeedConfig, for_the_update
+from dstrain.engine.ds_config import DeepSpeedConfig, ZeroSettings, config_for_deepspeed
 from dstrain.engine.gathering import Gatherer
 from dstrain.engine.internals import optimiser_shard, shard_of, whole_shape
-from dstrain.engine.linear import use_faster_matmuls
 from dstrain.errors import UserError
+from dstrain.kernels.linear import use_faster_matmuls
 from dstrain.kernels.sdpa import without_cudnn_attention
 from dstrain.storage.tensors import DTYPES, TensorSource
 
@@ -32,24 +32,24 @@ class Engine:
 
     Args:
         engine: The engine that `deepspeed.initialize` returned.
-        parameters: Every sharded parameter, trained or frozen, under its name in checkpoints.
+        params: Every sharded parameter, trained or frozen, under its name in checkpoints.
     """
 
     def __init__(
-        self, engine: Any, network: nn.Module, parameters: Mapping[str, Any], buffers: Buffers, ranks: Ranks
+        self, engine: Any, network: nn.Module, params: Mapping[str, Any], settings: ZeroSettings, ranks: Ranks
     ) -> None:
         self.deepspeed, self._network, self._ranks = engine, network, ranks
         self._zero = zero = engine.optimizer
-        self._trainable = {name: p for name, p in parameters.items() if p.requires_grad}
+        self._trainable = {name: p for name, p in params.items() if p.requires_grad}
         self._updates = 0
         for flat in internals.master_weights(zero):  # AdamW creates its state only at the first update
             moments = {kind: torch.zeros_like(flat) for kind in MOMENTS}
             zero.optimizer.state[flat] = {"step": torch.zeros((), device=flat.device), **moments}
 
         deliver = internals.take_over(zero)
-        self._gatherer = Gatherer(network, buffers, ranks)
-        dtype = DTYPES[buffers.reduced_in]
-        self._reducer = Reducer(ranks.size, dtype, buffers.reduce_bucket, deliver)
+        self._gatherer = Gatherer(network, settings, ranks)
+        dtype = DTYPES[settings.reduced_in]
+        self._reducer = Reducer(ranks.size, dtype, settings.reduce_bucket, deliver)
         self._hooks = [p.register_post_accumulate_grad_hook(self._reduce) for p in self._trainable.values()]
         self._gatherer.gather_persistent()
 
@@ -77,7 +77,7 @@ class Engine:
         """
         for group in self._zero.optimizer.param_groups:
             group["lr"] = lr
-        self._gatherer.forget_trained()
+        self._gatherer.release_trainable()
         if internals.offloads_optimiser(self._zero) and self._ranks.device.type == "cuda":
             torch.cuda.current_stream().synchronize()  # gradients are still on their way to the host
         self.deepspeed.step()
@@ -114,7 +114,7 @@ class Engine:
 
     def restart(self, weights: TensorSource) -> None:
         """Begin another run on the same frozen weights: load the trained ones, and reset Adam."""
-        self._gatherer.forget_trained()
+        self._gatherer.release_trainable()
         for name, parameter in self._trainable.items():
             _read_shard(shard_of(parameter), weights, name, self._ranks)
         self.load_master_weights(weights)
@@ -169,12 +169,12 @@ def start_engine(
     warnings.filterwarnings("ignore", "`torch.distributed", FutureWarning)  # DeepSpeed's, at every step
     deepspeed.init_distributed(torch.distributed.get_backend())
     dtype = torch.bfloat16 if config["bf16"]["enabled"] else torch.float32
-    own_config = for_the_update(config)
+    own_config = config_for_deepspeed(config)
     try:
         partitioner = deepspeed.zero.Init(config_dict_or_path=own_config, dtype=dtype)
     except (ValueError, AssertionError) as error:
         raise UserError(f"DeepSpeed refuses its config: {' '.join(str(error).split())[:300]}") from None
-    buffers = Buffers.of(config, ranks.size)
+    settings = ZeroSettings.of(config, ranks.size)
 
     for name, parameter in parameters.items():
         internals.partition(partitioner, parameter, dtype)
@@ -188,7 +188,7 @@ def start_engine(
     started, *_ = deepspeed.initialize(
         model=_Trained(trained), optimizer=_adamw(trained, train), config=own_config, dist_init_required=False
     )
-    engine = Engine(started, network, parameters, buffers, ranks)
+    engine = Engine(started, network, parameters, settings, ranks)
     if dtype != torch.float32:
         engine.load_master_weights(weights)
     return engine

@@ -35,9 +35,9 @@ class Answer(BaseModel):
     """Which of a library's experts answered."""
 
     @classmethod
-    def saved_in(cls, example: Example, names: Sequence[str]) -> "Answer":
+    def from_row(cls, example: Example, names: Sequence[str]) -> "Answer":
         """Read the answer from a row of a predictions file, which must hold what the metrics `names` need."""
-        fields = needs(names)
+        fields = required_fields(names)
         for field in fields:
             if example.row.get(field) is None:
                 writer = "generate" if field == "prediction" else "evaluate --output with the same metrics"
@@ -52,7 +52,7 @@ class Answer(BaseModel):
                 f"{example.origin}: `{problem['loc'][0]}` is damaged. {problem['msg']}."
             ) from None
 
-    def beside(self, example: Example) -> dict[str, Any]:
+    def to_row(self, example: Example) -> dict[str, Any]:
         """Return the example's raw row with this answer's fields added, as a line of a predictions file."""
         return {**example.row, **self.model_dump(mode="json", exclude_defaults=True)}
 
@@ -97,11 +97,11 @@ BY_LIKELIHOOD: dict[str, tuple[str, Callable[[Sequence[Answer], Sequence[Example
 """The metrics that need likelihoods, not text: the `Answer` field that each reads, and its function."""
 
 
-def needs(names: Sequence[str]) -> list[str]:
+def required_fields(names: Sequence[str]) -> list[str]:
     """Return the fields of `Answer` that the metrics `names` read. An unknown name raises `UserError`.
 
     Example:
-        >>> needs(["bleu", "chrf", "loss"])
+        >>> required_fields(["bleu", "chrf", "loss"])
         ['prediction', 'response_likelihood']
     """
     metrics.check_metrics(names, BY_LIKELIHOOD)

@@ -13,7 +13,7 @@ from dstrain.models.network import Network
 
 @torch.no_grad()
 def ask(method: Method, network: Network, request: Request, fields: Collection[str]) -> list[Answer]:
-    """Return an `Answer` for each of the request's examples, with the `fields` that `needs` gave filled."""
+    """Return an `Answer` for each example of the request, with `fields` (from `required_fields`) filled."""
     examples, answers = request.examples, [Answer() for _ in request.examples]
     if "response_likelihood" in fields:
         likelihoods = method.log_likelihoods(network, examples, request.batch_tokens)

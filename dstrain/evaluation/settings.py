@@ -13,7 +13,7 @@ from dstrain.data.instructions import Prompter
 from dstrain.data.locate import Purpose
 from dstrain.data.reading import read_examples
 from dstrain.errors import UserError
-from dstrain.evaluation.answers import needs, right_choices
+from dstrain.evaluation.answers import required_fields, right_choices
 from dstrain.evaluation.shots import with_shots
 from dstrain.evaluation.summary import category_of, task_of
 
@@ -46,7 +46,7 @@ class EvaluationSettings(Settings):
     output: Path | None = None
     """The JSON Lines file in which to save the predictions."""
 
-    def questions(self, template: str | None, purpose: Purpose = "test") -> list[Example]:
+    def examples_for(self, template: str | None, purpose: Purpose = "test") -> list[Example]:
         """Read the examples to ask, with `template`, the instructions, the limit and the shots applied."""
         source = Source.parse(self.data.model_dump() | {"template": template}) if template else self.data
         rows = list(read_examples(source, purpose=purpose))
@@ -64,7 +64,7 @@ class EvaluationSettings(Settings):
         """Refuse rows that cannot be scored, before any weights load."""
         if self.shots_from and not self.shots:
             raise UserError("--shots-from needs --shots, the number of rows to put before each prompt.")
-        has_choices = "choice_likelihoods" in needs(self.metrics)
+        has_choices = "choice_likelihoods" in required_fields(self.metrics)
         for example in examples:
             if has_choices:
                 right_choices(example)

@@ -44,14 +44,14 @@ class Embedder:
         return self._model.encode(list(texts), show_progress_bar=False).astype(np.float32)
 
     @cached_property
-    def mark(self) -> EmbedderRecord:
+    def record(self) -> EmbedderRecord:
         """The name and signature by which a library's manifest identifies this embedder."""
         return EmbedderRecord(name=self.name, signature=self([_SIGNED_TEXT])[0, :_SIGNATURE_LENGTH].tolist())
 
     def check(self, library: Library) -> None:
         """Raise `UserError` unless this embedder's signature matches the one in the library's manifest."""
         theirs = library.manifest.embedder
-        ours, expected = np.array(self.mark.signature), np.array(theirs.signature)
+        ours, expected = np.array(self.record.signature), np.array(theirs.signature)
         allowed = _SIGNATURE_TOLERANCE * np.linalg.norm(expected)
         if ours.shape != expected.shape or np.linalg.norm(ours - expected) > allowed:
             raise UserError(
@@ -64,7 +64,7 @@ class Embedder:
 
         `owner` is the model that `base` belongs to, for the error message.
         """
-        library.create(Manifest(base=base, embedder=self.mark))
+        library.create(Manifest(base=base, embedder=self.record))
         library.check_base(base.fingerprint, owner)
         self.check(library)
 

@@ -55,7 +55,7 @@ class Merger:
                     "or use weights that add up to 1."
                 )
         for expert in self.experts if self.pretrained else ():
-            expert.check_on(cast(PretrainedBase, self.pretrained))
+            expert.check_base(cast(PretrainedBase, self.pretrained))
         self._wholes = [] if first.adapter else [expert.whole_weights() for expert in self.experts]
         self._heads = _heads(self.experts)
         for expert, weights in zip(self.experts, self._wholes, strict=False):

@@ -13,7 +13,7 @@ from dstrain.data.sampling import capped
 from dstrain.errors import UserError, did_you_mean
 from dstrain.experts.library import BaseRecord, Library, library_at
 from dstrain.methods.base import Method
-from dstrain.models.hf.hub import whole_model
+from dstrain.models.hf.hub import resolve_base_model
 from dstrain.runs.base_model import base_files
 from dstrain.training.schedule import Schedule
 from dstrain.training.spec import RunSpec, build_run_spec
@@ -44,7 +44,8 @@ class ExpertSpecs:
         model = self.whole.config.model
         files = base_files(model)
         assert files
-        return BaseRecord(**whole_model(model.name, model.revision)._asdict(), fingerprint=files.fingerprint)
+        name, revision = resolve_base_model(model.name, model.revision)
+        return BaseRecord(name=name, revision=revision, fingerprint=files.fingerprint)
 
     def spec(self, name: str) -> RunSpec:
         """Return the spec of one expert's run, which does not depend on what other experts there are."""

@@ -18,7 +18,7 @@ from dstrain.models.hf.hub import (
     fetch_weights,
     is_adapter,
     read_adapter_config,
-    whole_model,
+    resolve_base_model,
 )
 from dstrain.models.hf.weight_files import open_weights
 from dstrain.models.meta_model import MetaModel, build_meta_model
@@ -77,11 +77,11 @@ class StoredModel:
     def own_base(self) -> PretrainedBase | None:
         """Open the base model that this model's metadata names, or return None if it names none."""
         if self.adapter:
-            return PretrainedBase.named(*whole_model(self.name))
+            return PretrainedBase.named(*resolve_base_model(self.name))
         if not (self.info and self.info.base_fingerprint):
             return None
         try:
-            return PretrainedBase.named(*whole_model(self.info.base_model))
+            return PretrainedBase.named(*resolve_base_model(self.info.base_model))
         except UserError as error:
             raise UserError(f"{self.name} needs its base model. {error} Give it with --base.") from None
 
@@ -96,7 +96,7 @@ class StoredModel:
         files = open_weights(self.name)
         return build_meta_model(load_architecture(self.name), files, dict).weights
 
-    def check_on(self, pretrained: PretrainedBase) -> None:
+    def check_base(self, pretrained: PretrainedBase) -> None:
         """Raise `UserError` if this model records another base than `pretrained`, or does not fit it."""
         if self.base_fingerprint() not in (None, pretrained.base.fingerprint):
             raise UserError(

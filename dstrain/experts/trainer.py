@@ -17,7 +17,7 @@ from dstrain.experts.outcome import LibraryOutcome
 from dstrain.experts.retrieval import key_text, sample
 from dstrain.experts.specs import ExpertSpecs
 from dstrain.runs.export import export_checkpoint
-from dstrain.runs.lock import InUse
+from dstrain.runs.lock import RunLocked
 from dstrain.scheduler.preemption import requeue
 from dstrain.storage import atomic
 from dstrain.training.loading import load_train_module, reload_train_module
@@ -80,7 +80,7 @@ class LibraryTrainer:
             except ExpertExists:
                 log.info("Another job has finished it in the meantime.")
                 outcome.skipped.append(name)
-            except InUse:
+            except RunLocked:
                 log.info("Another job is training it.")
                 outcome.unfinished.append(name)
             else:
@@ -123,15 +123,15 @@ class ExpertTrainer(Trainer):
         self.name, self.library_trainer, self.library = name, library_trainer, library_trainer.library
 
     @contextmanager
-    def claimed_folder(self) -> Iterator[None]:
+    def locked_folder(self) -> Iterator[None]:
         """Claim the run folder, and raise `ExpertExists` if another job has since finished the expert."""
-        with super().claimed_folder():
+        with super().locked_folder():
             if self.ranks.from_main(lambda: self.library.has(self.name)):
                 raise self.library.taken(self.name)
             yield
 
     @contextmanager
-    def learning(self, checkpoint: Checkpoint | None) -> Iterator[TrainModule]:
+    def loaded_module(self, checkpoint: Checkpoint | None) -> Iterator[TrainModule]:
         """Yield the shared `TrainModule`, which the first expert loads and each later one resets."""
         library_trainer = self.library_trainer
         if library_trainer.train_module:

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dstrain.evaluation.answers import needs
+from dstrain.evaluation.answers import required_fields
 from dstrain.evaluation.settings import EvaluationSettings
 from dstrain.evaluation.summary import Row, by_task, summarise
 from dstrain.experts.oracle import compare
@@ -19,20 +19,20 @@ def evaluate_rows(replicas: Replicas, values: dict[str, Any]) -> dict[str, Any]:
     """Run `dstrain.evaluate` on this rank, with `values` as `EvaluationSettings`. Rank 0 gets the scores."""
     settings = EvaluationSettings.parse(values)
     templates: list[str | None] = [*dict.fromkeys(settings.templates)] or [None]
-    questions = {template: settings.questions(template) for template in templates}
-    examples = [example for own in questions.values() for example in own]
+    by_template = {template: settings.examples_for(template) for template in templates}
+    examples = [example for own in by_template.values() for example in own]
     settings.check(examples)
     if settings.output and replicas.is_main:
         check_writable(settings.output)
 
     def answered_by(experts: Sequence[str | None]) -> list[Row]:
-        answers = replicas.answer(examples, needs(settings.metrics), experts)
-        forms = (template for template, own in questions.items() for _ in own)
+        answers = replicas.answer(examples, required_fields(settings.metrics), experts)
+        forms = (template for template, own in by_template.items() for _ in own)
         for answer, template in zip(answers, forms, strict=True):
             answer.prompt_template = template
         return list(zip(answers, examples, strict=True))
 
-    chosen = [expert for own in questions.values() for expert in replicas.choose_experts(own)]
+    chosen = [expert for own in by_template.values() for expert in replicas.choose_experts(own)]
     if settings.all_experts:
         rows, comparison = _score_all_experts(replicas, settings, chosen, answered_by)
     else:
@@ -40,7 +40,7 @@ def evaluate_rows(replicas: Replicas, values: dict[str, Any]) -> dict[str, Any]:
     if not replicas.is_main:
         return {}
     if settings.output:
-        write_rows(settings.output, [answer.beside(example) for answer, example in rows])
+        write_rows(settings.output, [answer.to_row(example) for answer, example in rows])
     return summarise(settings.metrics, rows, settings.per_task, settings.per_category) | comparison
 
 

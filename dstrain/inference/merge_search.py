@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from dstrain.data.example import Example
-from dstrain.evaluation.answers import needs, score
+from dstrain.evaluation.answers import required_fields, score
 from dstrain.experts.merging import Merger
 from dstrain.experts.oracle import cost_of
 from dstrain.experts.search import Weights, search
@@ -30,7 +30,7 @@ def search_weights(
 
     def cost(weights: Weights) -> float:
         become(weights)
-        value = score([metric], replica.answer(examples, needs([metric])), examples)[metric]
+        value = score([metric], replica.answer(examples, required_fields([metric])), examples)[metric]
         log.info(f"{metric} {value:.4f} with the weights {', '.join(f'{weight:.3g}' for weight in weights)}")
         return cost_of(metric, value)
 

@@ -102,7 +102,7 @@ def method_of(architecture: Architecture) -> Method:
     """Create the method that trained the model, or its family's default if dstrain did not train it."""
     if info := read_export_info(architecture.folder):
         config = MethodConfig.parse(info.method)
-        refuse_unasked_import(config.name, architecture.name)
+        refuse_untrusted_method(config.name, architecture.name)
         method = create_method(config, architecture, info.max_length)
     else:
         method = create_method(MethodConfig.parse(UNTUNED[architecture.family]), architecture, None)
@@ -110,7 +110,7 @@ def method_of(architecture: Architecture) -> Method:
     return method
 
 
-def refuse_unasked_import(method: str, model: str) -> None:
+def refuse_untrusted_method(method: str, model: str) -> None:
     """Refuse a Hub model whose method would import a module that the user has not imported already."""
     module, is_custom, _ = method.partition(":")
     if is_custom and module not in sys.modules and not Path(model).expanduser().is_dir():

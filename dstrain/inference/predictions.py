@@ -35,7 +35,7 @@ def answer_rows(replicas: Replicas, source: dict[str, Any], output: str | None) 
     answers = replicas.answer(examples, ["prediction"])
     if not replicas.is_main:
         return []
-    rows = [answer.beside(example) for answer, example in zip(answers, examples, strict=True)]
+    rows = [answer.to_row(example) for answer, example in zip(answers, examples, strict=True)]
     if output:
         write_rows(Path(output), rows)
     return rows

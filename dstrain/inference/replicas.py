@@ -26,7 +26,7 @@ from dstrain.experts.library import library_at
 from dstrain.inference.experts import Experts, Routing
 from dstrain.inference.model import Model, load_folder, placement
 from dstrain.methods.base import Request
-from dstrain.runs.export import as_folder
+from dstrain.runs.export import loadable_model
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def load_model(model: str | Path, device: torch.device, dtype: torch.dtype) -> L
     """Load a library, a run's latest weights, an exported folder or a Hub model into this process."""
     if (library := library_at(model)).exists():
         return Experts(library, device, dtype)
-    with as_folder(model) as folder:
+    with loadable_model(model) as folder:
         return load_folder(folder, device, dtype)
 
 

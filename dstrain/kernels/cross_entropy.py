@@ -128,7 +128,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         want_hidden, want_weight, want_bias = (training and want for want in ctx.needs_input_grad[:3])
         exact, vocabulary = torch.promote_types(weight.dtype, torch.float32), len(weight)
-        weight, bias = aligned(weight), aligned(bias)
+        weight, bias = pad_vocabulary(weight), pad_vocabulary(bias)
         loss = hidden.new_zeros((), dtype=exact)
         grad_hidden = torch.empty_like(hidden) if want_hidden else None
         grad_bias = weight.new_zeros(len(weight), dtype=exact) if want_bias else None
@@ -146,7 +146,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 grad_weight = add_product(grad_weight, logits.T, hidden[rows], exact)
             del logits  # or two chunks would be alive during the next matmul
 
-        grads = (grad_hidden, cut_to(vocabulary, grad_weight), cut_to(vocabulary, grad_bias))
+        grads = grad_hidden, *(unpad_vocabulary(vocabulary, grad) for grad in (grad_weight, grad_bias))
         ctx.grads = [grad if grad is None else grad.to(weight.dtype) for grad in grads]
         return loss
 
@@ -159,7 +159,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         return *(grad if grad is None else grad.mul_(grad_loss) for grad in grads), None, None, None, None
 
 
-def aligned(table: Any) -> Any:
+def pad_vocabulary(table: Any) -> Any:
     """Pad an LM head's weight or bias with rows of zeros, to the multiple of 8 that tensor cores need.
 
     Only 16-bit CUDA tensors are padded. The new rows' logits are zero, which is also their gradient.
@@ -169,8 +169,8 @@ def aligned(table: Any) -> Any:
     return F.pad(table, (0, 0) * (table.dim() - 1) + (0, -len(table) % 8))
 
 
-def cut_to(vocabulary: int, table: Tensor | None) -> Tensor | None:
-    """Remove the rows that `aligned` added.
+def unpad_vocabulary(vocabulary: int, table: Tensor | None) -> Tensor | None:
+    """Remove the rows that `pad_vocabulary` added.
 
     An unpadded table is returned itself, since a view would keep autograd from adding to a gradient in place.
     """

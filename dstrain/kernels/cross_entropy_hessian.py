@@ -16,10 +16,10 @@ from torch.autograd.function import once_differentiable
 from dstrain.kernels.cross_entropy import (
     CHUNK_BYTES,
     add_product,
-    aligned,
     cap_in_place,
-    cut_to,
     linear_cross_entropy,
+    pad_vocabulary,
+    unpad_vocabulary,
 )
 from dstrain.kernels.self_check import device_of, usable
 
@@ -98,7 +98,7 @@ class _Gradient(torch.autograd.Function):
         along_hidden, along_weight, along_bias = direction
         want_hidden, want_weight, want_bias = ctx.wanted
         exact, vocabulary = torch.promote_types(weight.dtype, torch.float32), len(weight)
-        weight, bias, along_weight, along_bias = map(aligned, (weight, bias, along_weight, along_bias))
+        weight, bias, along_weight, along_bias = map(pad_vocabulary, (weight, bias, along_weight, along_bias))
         along_hidden = torch.zeros_like(hidden) if along_hidden is None else along_hidden
         grad_hidden, grad_weight, grad_scale = torch.empty_like(hidden), None, torch.zeros_like(scale)
         grad_bias = weight.new_zeros(len(weight), dtype=exact)
@@ -120,7 +120,7 @@ class _Gradient(torch.autograd.Function):
                 grad_bias += moves.sum(0, dtype=exact)
             del logits, moves  # or two chunks would be alive during the next matmul
 
-        of_head = cut_to(vocabulary, grad_weight), cut_to(vocabulary, grad_bias)
+        of_head = unpad_vocabulary(vocabulary, grad_weight), unpad_vocabulary(vocabulary, grad_bias)
         grads = zip((grad_hidden, *of_head), (want_hidden, want_weight, want_bias), strict=True)
         scaled = [
             grad.mul_(scale).to(weight.dtype) if grad is not None and want else None for grad, want in grads

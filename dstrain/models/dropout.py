@@ -15,7 +15,7 @@ _LEVELS = 1 << 16
 """Each element gets 16 random bits, so a rate is rounded to a multiple of 1 / 65,536."""
 
 
-def is_quicker(states: Tensor) -> bool:
+def uses_bulk_dropout(states: Tensor) -> bool:
     """Return whether `drop` takes its own path for `states`: fp32 on a CPU, not compiled or simulated.
 
     A compiled layer draws its masks within its own kernels.
@@ -25,8 +25,8 @@ def is_quicker(states: Tensor) -> bool:
 
 
 def drop(states: Tensor, rate: float) -> Tensor:
-    """Apply dropout at `rate`: with a mask of bytes drawn in bulk if `is_quicker`, else with `F.dropout`."""
-    if not (is_quicker(states) and 0 < (dropped := round(rate * _LEVELS)) < _LEVELS):
+    """Apply dropout at `rate`: with a byte mask drawn in bulk where that is faster, else `F.dropout`."""
+    if not (uses_bulk_dropout(states) and 0 < (dropped := round(rate * _LEVELS)) < _LEVELS):
         return F.dropout(states, rate)
     # PyTorch's generator gives the seed, so a checkpointed layer draws the same mask again.
     source, count = np.random.SFC64(int(torch.randint(1 << 62, ()))), states.numel()

@@ -27,7 +27,7 @@ class EncoderPass(NamedTuple):
     packing: Packing
     attention: Attention | None = None
     """A replacement for the usual attention within each span, such as mix attention."""
-    learns: bool = True
+    requires_grad: bool = True
     """Whether the pass has gradients. False runs it under `torch.no_grad`."""
     wanted: Tensor | None = None
     """The positions whose hidden states to return, or None for all."""
@@ -71,7 +71,7 @@ class MaskedNetwork(Network):
 
         They advance in lockstep, a layer at a time, so that ZeRO-3 gathers each layer's weights only once.
         """
-        walks = [(self._walk if one.learns else torch.no_grad()(self._walk))(one) for one in passes]
+        walks = [(self._walk if one.requires_grad else torch.no_grad()(self._walk))(one) for one in passes]
         [last] = deque(zip(*walks, strict=True), maxlen=1)
         return list(last)
 

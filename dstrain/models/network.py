@@ -164,7 +164,7 @@ class Network(nn.Module, ABC):
         """Shrink the vocabulary's weights to the rows of the ids in `kept`, while on the meta device."""
         stock = self.architecture.tokenizer.stock
         unknown = stock.eos_token_id if stock.unk_token_id is None else stock.unk_token_id
-        self.vocabulary.trim(kept, self.architecture.config.vocab_size, unknown)
+        self.vocabulary.trim(kept, self.model.config.vocab_size, unknown)
         for name in self.vocabulary_weights():
             parameter = self.get_parameter(name)
             parameter.data = parameter.data[: len(kept)]

@@ -27,7 +27,7 @@ class Seq2SeqNetwork(AutoregressiveNetwork):
         Each target attends causally to itself, and to its own source in `encoded`, which is the output of
         `encode` for the packing `sources`.
         """
-        attention = t5.across(packing, sources)
+        attention = t5.cross_attention(packing, sources)
         return _run_stack(self.model.decoder, embeddings, packing, encoded[None], attention)
 
     def packed_states(self, batch: Predictions, perturb: Perturbation | None) -> Tensor:
@@ -63,7 +63,7 @@ def _run_stack(
 ) -> Tensor:
     """Run T5's encoder or decoder as transformers does, but without building a [tokens, tokens] bias."""
     compute_bias = stack.block[0].layer[0].SelfAttention.compute_bias
-    attention = t5.within(packing, compute_bias, causal=stack.is_decoder)
+    attention = t5.self_attention(packing, compute_bias, causal=stack.is_decoder)
     hidden = stack.dropout(embeddings[None])
     for block in stack.block:
         hidden, *_ = block(hidden, None, attention, encoded, None, cross)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from dstrain.engine.units import gather_units, unit_of_each_weight
+from dstrain.engine.units import disjoint_units, gather_units
 from dstrain.errors import first_line
 from dstrain.models.autoregressive import add_reference
 from dstrain.models.network import Network
@@ -26,7 +26,7 @@ _USUAL_CALLS = 70
 
 
 @dataclass(frozen=True)
-class Weights:
+class ParameterCounts:
     """The sizes of a network's parameters, as numbers of elements."""
 
     of_model: int
@@ -47,7 +47,7 @@ class Weights:
     head_is_tied: bool
 
     @classmethod
-    def of(cls, network: Network) -> "Weights":
+    def of(cls, network: Network) -> "ParameterCounts":
         """Count a network's parameters. They must not be sharded yet."""
         weights = network.weights().values()
         trained = [weight.numel() for weight in weights if weight.requires_grad]
@@ -71,7 +71,7 @@ class Weights:
 class Footprint:
     """The activation memory, all-gathers and FLOPs of a job's fullest micro-batch."""
 
-    weights: Weights
+    weights: ParameterCounts
     tokens: int
     """The micro-batch's tokens, counted as for `train.micro_batch_tokens`."""
     packs: bool
@@ -106,7 +106,7 @@ def trace(workload: Workload, dtype: torch.dtype, device: str) -> Footprint:
     network = meta_model.network
     if spec.config.model.trim_vocab:
         network.trim_vocabulary(spec.used_ids())
-    footprint = Footprint(Weights.of(network), workload.tokens, network.packs)
+    footprint = Footprint(ParameterCounts.of(network), workload.tokens, network.packs)
     if spec.method.needs_reference:
         add_reference(network, meta_model.weights)
     network.to("meta", dtype).train()
@@ -121,7 +121,7 @@ def _run(workload: Workload, network: Network, footprint: Footprint, dtype: torc
     method, batch = workload.spec.method, workload.batch
     counted = {weight.untyped_storage()._cdata: weight for weight in network.parameters()}
 
-    unit_of = unit_of_each_weight(network)
+    unit_of = {id(weight): unit for unit in disjoint_units(network) for weight in unit}
     used: list[list[Any]] = []
     saved: list[list[Any]] = []
 

@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from dstrain.config.schema import Config
-from dstrain.engine.ds_config import Buffers, DeepSpeedConfig
+from dstrain.engine.ds_config import DeepSpeedConfig, ZeroSettings
 from dstrain.planning.footprint import Footprint, trace
 from dstrain.planning.workload import Workload
 from dstrain.scheduler.site import Site
@@ -94,8 +94,8 @@ class PlannedJob:
         return self._ds_config["zero_optimization"]
 
     @property
-    def buffers(self) -> Buffers:
-        return Buffers.of(self._ds_config, self.cluster.ranks)
+    def buffers(self) -> ZeroSettings:
+        return ZeroSettings.of(self._ds_config, self.cluster.ranks)
 
     @property
     def reduced_bytes(self) -> int:

@@ -50,13 +50,13 @@ def fits(job: PlannedJob) -> bool:
 def estimate_memory(job: PlannedJob) -> Memory:
     """Estimate a job's peak memory from its footprint, its DeepSpeed config and its number of ranks."""
     weights, cluster = job.footprint.weights, job.cluster
-    lasting, offloaded = _lasting(job)
-    passing = _passing(job)
+    persistent, offloaded = _persistent(job)
+    transient = _transient(job)
     parts = {
-        **lasting,
-        **passing,
+        **persistent,
+        **transient,
         **job.workload.spec.method.extra_memory(_sizes(job)),
-        "allocator": _SLACK[cluster.device] * sum(passing.values()),
+        "allocator": _SLACK[cluster.device] * sum(transient.values()),
         "runtime": RUNTIME_BYTES[cluster.device],
     }
     if cluster.device == "cpu":
@@ -73,7 +73,7 @@ def checkpoint_bytes(job: PlannedJob) -> int:
     return 3 * _FP32 * job.footprint.weights.trained  # the weights, and Adam's two moments
 
 
-def _lasting(job: PlannedJob) -> tuple[dict[str, float], float]:
+def _persistent(job: PlannedJob) -> tuple[dict[str, float], float]:
     """Return the bytes of a rank's shards: those on the device by part, and the total offloaded."""
     weights, ranks = job.footprint.weights, job.cluster.ranks
     own_weights = job.element_bytes * weights.total / ranks
@@ -91,7 +91,7 @@ def _lasting(job: PlannedJob) -> tuple[dict[str, float], float]:
     return parts, offloaded
 
 
-def _passing(job: PlannedJob) -> dict[str, float]:
+def _transient(job: PlannedJob) -> dict[str, float]:
     """Return the transient bytes at the loss by part, and by how much the backward pass exceeds them."""
     weights, size = job.footprint.weights, job.element_bytes
     activations, layer = _activations(job)

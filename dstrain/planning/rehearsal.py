@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from dstrain.config.loading import load_config
 from dstrain.config.schema import Config
-from dstrain.distributed.console import diverted_to
+from dstrain.distributed.console import redirected_output
 from dstrain.distributed.identity import Identity
 from dstrain.distributed.local import run_local_ranks
 from dstrain.distributed.memory import keeping_freed_memory, peak_bytes, return_freed_memory
@@ -101,7 +101,7 @@ def rehearse(workload: Workload, size: int, device: str, alone: Ranks) -> int:
     spec = workload.spec
     # The engine learns the order of the layers in the first pass, and fetches ahead from the second on.
     steps = (1, max(2, spec.method.period))
-    with diverted_to(Path(os.devnull)), ExitStack() as stack:
+    with redirected_output(Path(os.devnull)), ExitStack() as stack:
         if ranks.device.type == "cpu":
             stack.enter_context(fake_matmuls())
         if ranks.device.type != device:

@@ -120,10 +120,10 @@ def plan_of(job: PlannedJob, model: str, rates: Rates) -> Plan:
 def _of_data(job: PlannedJob) -> str:
     corpus = job.workload.spec.train
     if not job.workload.synthetic:
-        return f"The data has {corpus.summary}. Its first steps stand for all."
+        return f"The data has {corpus.summary}. The estimate uses its first steps."
     return (
         f"The data was not read: every example has {len(corpus[0])} tokens, {corpus[0].answer.sum()} of them "
-        "in its answer (--prompt-tokens, --response-tokens), and the vocabulary is whole."
+        "in its answer (--prompt-tokens, --response-tokens), and the vocabulary is untrimmed."
     )
 
 

@@ -20,7 +20,7 @@ from dstrain.config.data import DataConfig
 from dstrain.config.schema import Config, ModelConfig
 from dstrain.errors import UserError
 from dstrain.models.hf.architecture import load_architecture
-from dstrain.models.hf.hub import whole_model
+from dstrain.models.hf.hub import resolve_base_model
 from dstrain.models.meta_model import MetaModel
 from dstrain.runs.base_model import base_meta_model
 from dstrain.storage.tensors import Shape
@@ -116,7 +116,7 @@ def _model_sizes(model: ModelConfig) -> str:
     """Return the text of the model's config.json. A recipe's model has it bundled, and needs no download."""
     if not Path(model.name).exists() and (shipped := recipes.architecture(model.name)):
         return json.dumps(shipped)
-    folder = load_architecture(*whole_model(model.name, model.revision)).folder
+    folder = load_architecture(*resolve_base_model(model.name, model.revision)).folder
     return (folder / "config.json").read_text(encoding="utf-8")
 
 

@@ -12,7 +12,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from dstrain.distributed.console import diverted_to
+from dstrain.distributed.console import redirected_output
 from dstrain.distributed.ranks import Ranks
 from dstrain.engine.internals import import_deepspeed
 from dstrain.errors import UserError
@@ -27,7 +27,7 @@ _ROUNDS = 5
 _GIB = 2**30
 
 
-def examine(ranks: Ranks, output: str) -> list[Finding]:
+def run_checks(ranks: Ranks, output: str) -> list[Finding]:
     """Check the versions, devices, DeepSpeed, all-reduce, the folder `output` and the kernels.
 
     Every rank must call this, and all get the same findings. If any rank lacks its device, nothing else is
@@ -81,7 +81,7 @@ def _devices(ranks: Ranks) -> Iterator[Finding]:
 
 
 def _deepspeed(ranks: Ranks) -> Finding:
-    with diverted_to(Path(os.devnull)):
+    with redirected_output(Path(os.devnull)):
         problems = _problems(import_deepspeed, ranks)
     return Finding("deepspeed", not problems, f"It does not load. {problems}" if problems else "it loads")
 
@@ -124,7 +124,7 @@ def _folder(ranks: Ranks, output: Path) -> Finding:
     problems = ranks.gather(problem)
     if not any(problems):
         unseen = f"cannot see what another rank wrote to {folder}. Use a file system that all nodes share."
-        problems = ranks.gather("" if atomic.appears(theirs) else unseen)
+        problems = ranks.gather("" if atomic.wait_for_path(theirs) else unseen)
     if not problem:
         mine.unlink()
     if any(problems):

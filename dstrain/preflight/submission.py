@@ -20,7 +20,7 @@ from dstrain.planning.text import verdict
 from dstrain.planning.workload import sampled_workload
 from dstrain.runs.base_model import base_files, base_meta_model
 from dstrain.runs.folder import RunFolder
-from dstrain.runs.record import RunRecord, refuse_changes
+from dstrain.runs.record import RunRecord, changes_error
 from dstrain.scheduler.site import Site
 from dstrain.training.spec import RunSpec, build_run_spec
 
@@ -92,4 +92,4 @@ def _check_continuation(spec: RunSpec, base: str | None) -> None:
         with suppress(Damage):  # the job itself recovers from a damaged checkpoint
             saved = RunRecord.model_validate(read_manifest(folder.checkpoint(step)).run)
             if changes := spec.record(saved.precision, base, saved.needs_base).changes_since(saved):
-                raise refuse_changes(changes, spec.config.output)
+                raise changes_error(changes, spec.config.output)

@@ -14,7 +14,7 @@ import torch
 
 from dstrain.config.loading import load_config
 from dstrain.config.schema import Config
-from dstrain.distributed.console import diverted_to, show_messages
+from dstrain.distributed.console import redirected_output, show_messages
 from dstrain.distributed.devices import choose_precision
 from dstrain.distributed.memory import keeping_freed_memory
 from dstrain.distributed.ranks import Ranks
@@ -27,7 +27,7 @@ from dstrain.planning.synthetic import SyntheticLengths, synthetic_meta_model, s
 from dstrain.planning.text import verdict
 from dstrain.planning.workload import sampled_workload
 from dstrain.profiling.hardware import describe_hardware, describe_versions, matmul_rate
-from dstrain.profiling.trial import Trial, Trials
+from dstrain.profiling.trial import Trial, TrialRunner
 from dstrain.storage.tensors import DTYPES
 from dstrain.training.dry_run import dry_loop
 from dstrain.training.spec import RunSpec, build_run_spec
@@ -147,7 +147,7 @@ def run_benchmark(
 
 def _sweep(
     spec: RunSpec, synthetic: bool, ranks: Ranks, sizes: list[int], warmup: int, steps: int
-) -> tuple[list[Trial], Trials]:
+) -> tuple[list[Trial], TrialRunner]:
     """Run a trial at each size, from the smallest up, until one does not fit in memory."""
     cluster = _cluster(ranks)
     # Estimate first: on a CPU the OOM killer gives no error, and a rank that ran out cannot rejoin the rest.
@@ -159,7 +159,7 @@ def _sweep(
     meta_model = synthetic_meta_model(spec) if synthetic else spec.meta_model()
     trials: list[Trial] = []
     try:
-        watched = Trials(dry_loop(spec, meta_model, ranks, warmup + steps))
+        watched = TrialRunner(dry_loop(spec, meta_model, ranks, warmup + steps))
         with keeping_freed_memory(ranks.device.type):
             for size in sizes:
                 trials.append(watched.run(size, warmup, steps))
@@ -199,7 +199,7 @@ def _advice(spec: RunSpec, cluster: Cluster, size: int) -> str:
 @contextmanager
 def _without_chatter() -> Iterator[None]:
     level = logging.getLogger("dstrain").level
-    with diverted_to(Path(os.devnull)) as terminal:
+    with redirected_output(Path(os.devnull)) as terminal:
         show_messages(level, partial(print, file=terminal))
         try:
             yield

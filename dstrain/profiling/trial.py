@@ -43,7 +43,7 @@ class Trial:
     """The full size of the weights that a rank all-gathers in a step, counted at each all-gather."""
 
 
-class Trials:
+class TrialRunner:
     """Times a training loop's steps by wrapping its engine's methods, so that any method can be measured."""
 
     def __init__(self, loop: Loop) -> None:

@@ -13,14 +13,14 @@ from dstrain.checkpoint.shards import Checkpoint
 from dstrain.config.adapter import AdapterConfig
 from dstrain.config.schema import Config, ModelConfig
 from dstrain.errors import UserError, explaining_os_error
+from dstrain.methods.learned import write_learned
 from dstrain.methods.registry import create_method
 from dstrain.models.adapters.files import write_adapter
 from dstrain.models.adapters.lora import FoldedWeights, Lora, without_lora
 from dstrain.models.hf.architecture import load_architecture
 from dstrain.models.hf.export_format import SHARD_BYTES, write_export
 from dstrain.models.hf.export_info import ExportInfo, read_export_info
-from dstrain.models.hf.hub import whole_model
-from dstrain.models.hf.learned import write_learned
+from dstrain.models.hf.hub import resolve_base_model
 from dstrain.models.hf.model_card import short_name
 from dstrain.models.hf.weight_files import WeightFiles
 from dstrain.models.meta_model import MetaModel
@@ -28,7 +28,7 @@ from dstrain.models.vocabulary import RestoredWeights
 from dstrain.runs.base_model import base_files, base_meta_model
 from dstrain.runs.folder import RunFolder
 from dstrain.runs.record import KEPT_IDS, RunRecord, method_state
-from dstrain.runs.recovery import whole_checkpoint
+from dstrain.runs.recovery import intact_checkpoint
 from dstrain.storage import atomic
 from dstrain.storage.tensors import DTYPES, Overlay, TensorSource
 
@@ -70,7 +70,7 @@ def export_checkpoint(
 
     with atomic.writing(target) as partial:
         if adapter and record.base and not merge:
-            name, stored = whole_model(base.name, base.revision), DTYPES[dtype or "fp32"]
+            name, stored = resolve_base_model(base.name, base.revision), DTYPES[dtype or "fp32"]
             write_adapter(partial, architecture, model, weights, adapter, name, info, stored)
         else:
             whole = _folded(weights, adapter, model) if adapter else weights
@@ -119,11 +119,11 @@ def _completed(trained: TensorSource, base: MetaModel, kept: np.ndarray) -> Tens
 def _folded(weights: TensorSource, adapter: AdapterConfig, model: Any) -> TensorSource:
     if adapter.kind == "bottleneck":
         raise UserError("Bottlenecks are not linear, so they cannot be folded in. Leave --merge out.")
-    return FoldedWeights(without_lora(weights), Lora.among(weights, adapter), model)
+    return FoldedWeights(without_lora(weights), Lora.from_weights(weights, adapter), model)
 
 
 @contextmanager
-def as_folder(model: str | Path) -> Iterator[str]:
+def loadable_model(model: str | Path) -> Iterator[str]:
     """Yield a name or path from which `model` can be loaded, exporting it first if it is a run folder.
 
     A run gives its `model` folder if no checkpoint is newer. Otherwise its latest intact checkpoint is
@@ -136,7 +136,7 @@ def as_folder(model: str | Path) -> Iterator[str]:
         yield str(folder.model)
     else:
         with tempfile.TemporaryDirectory(prefix="dstrain-") as scratch:
-            checkpoint, target = whole_checkpoint(folder), Path(scratch, "model").resolve()
+            checkpoint, target = intact_checkpoint(folder), Path(scratch, "model").resolve()
             log.info(f"Exporting step {checkpoint.manifest.step}.")
             with explaining_os_error(f"Cannot export to {target}"):
                 export_checkpoint(folder, checkpoint, target)

@@ -29,7 +29,7 @@ SILENCE_SECONDS = 90.0
 """A holder with no heartbeat for this long counts as dead. NFS may cache a file's time for 60 s."""
 
 
-class InUse(UserError):
+class RunLocked(UserError):
     """Another live job holds the run folder's lock."""
 
 
@@ -97,8 +97,8 @@ def _latest_claim(locks: Path) -> tuple[Path, Holder | None] | None:
 
 
 @contextmanager
-def holding(locks: Path, launch_id: str, on_loss: Callable[[str], None]) -> Iterator[None]:
-    """Hold a run folder's lock for the block, with a heartbeat thread. Raises `InUse` if a live job has it.
+def run_lock(locks: Path, launch_id: str, on_loss: Callable[[str], None]) -> Iterator[None]:
+    """Hold a run folder's lock for the block, with a heartbeat. Raises `RunLocked` if a live job has it.
 
     Telling whether an earlier holder on another node is dead can take `SILENCE_SECONDS`.
 
@@ -132,7 +132,7 @@ def _claim(locks: Path, me: Holder) -> Path:
     while True:
         path, holder = _latest_claim(locks) or (None, None)
         if path and holder and _is_alive(path, holder):
-            raise InUse(f"{locks.parent} is in use by {holder}. Let it end, or choose another output.")
+            raise RunLocked(f"{locks.parent} is in use by {holder}. Let it end, or choose another output.")
         claim = locks / f"{int(path.stem) + 1 if path else 1:06d}.json"
         with explaining_os_error(f"Cannot write to the output folder {locks.parent}", UserError):
             if atomic.create_json(claim, me._asdict()):
@@ -159,7 +159,7 @@ def _start_time(process: psutil.Process) -> float:
 def _job_has_ended(job: str) -> bool:
     """Whether Slurm says that the job no longer runs. A requeued job that is pending counts as ended."""
     try:
-        states = slurm.ask("squeue", "--noheader", "--format=%T", f"--jobs={job}", seconds=20).split()
+        states = slurm.run_command("squeue", "--noheader", "--format=%T", f"--jobs={job}", seconds=20).split()
     except DstrainError as error:
         return "Invalid job id" in str(error)
     return set(states) <= {"PENDING", "CANCELLED", "COMPLETED", "FAILED", "NODE_FAIL", "TIMEOUT"}

@@ -26,7 +26,7 @@ _PATIENCE_SECONDS = 30
 
 
 @contextmanager
-def logging_elsewhere(config: Config, folder: RunFolder, done: int) -> Iterator[list["Logger"]]:
+def external_loggers(config: Config, folder: RunFolder, done: int) -> Iterator[list["Logger"]]:
     """Yield a `Logger` for each service that the config turns on. `done` steps are already finished."""
     wanted = {
         "TensorBoard": (config.logging.tensorboard, _tensorboard),

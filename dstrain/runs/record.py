@@ -107,7 +107,7 @@ def method_state(extras: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(METHOD_STATE): extras[name] for name in extras if name.startswith(METHOD_STATE)}
 
 
-def refuse_changes(changes: list[str], output: str) -> UserError:
+def changes_error(changes: list[str], output: str) -> UserError:
     """Return, for the caller to raise, the error that refuses to resume `output` with `changes`."""
     listed = "".join(f"\n  {change}" for change in changes)
     return UserError(

@@ -32,7 +32,7 @@ def recover(folder: RunFolder, ranks: Ranks) -> Checkpoint | None:
     return None
 
 
-def whole_checkpoint(folder: RunFolder, step: int | None = None) -> Checkpoint:
+def intact_checkpoint(folder: RunFolder, step: int | None = None) -> Checkpoint:
     """Return the verified checkpoint of `step`, or by default the latest intact one.
 
     Unlike `recover`, this runs in one process and changes nothing on disk, so the run may be in progress.

@@ -56,7 +56,7 @@ class Saver:
         minutes = self._config.every_minutes
         return minutes is not None and time.monotonic() - self._last_save >= 60 * minutes
 
-    def after_step(self, metrics: Metrics, *, clock_due: bool, leaving: bool) -> None:
+    def after_step(self, metrics: Metrics, *, clock_due: bool, final: bool) -> None:
         """Start a save if one is due: by step count, by the clock, for a best loss or on leaving the loop.
 
         Args:
@@ -74,12 +74,12 @@ class Saver:
         on_step = any(
             every and step % every == 0 for every in (self._config.every_steps, self._config.keep_every)
         )
-        if leaving or clock_due or is_best or on_step:
+        if final or clock_due or is_best or on_step:
             self.wait()
-            self._start(step, copy=not leaving)
-        if leaving or self._writer.finished:
-            self.wait(must_succeed=leaving)
-        self._lead.compare_with(metrics["tokens"] / metrics["tokens_per_s"], self._save_seconds)
+            self._start(step, copy=not final)
+        if final or self._writer.finished:
+            self.wait(must_succeed=final)
+        self._lead.warn_if_too_short(metrics["tokens"] / metrics["tokens_per_s"], self._save_seconds)
 
     def wait(self, must_succeed: bool = False) -> None:
         """Wait for the save in progress, if there is one.

@@ -48,9 +48,9 @@ def requeue_job(job: str) -> None:
     if restarts >= most:
         log.warning(f"Job {job} has used its {most:g} requeues. Submit it again to continue the run.")
     # scontrol would also revive a job that was cancelled a moment ago, whose SIGTERM is still on its way.
-    elif slurm.ask("squeue", "--noheader", "--format=%T", f"--jobs={job}") == "RUNNING":
+    elif slurm.run_command("squeue", "--noheader", "--format=%T", f"--jobs={job}") == "RUNNING":
         log.info(f"Requeueing job {job} ({restarts + 1} of at most {most:g}).")
-        slurm.ask("scontrol", "requeue", job)
+        slurm.run_command("scontrol", "requeue", job)
 
 
 class SignalLeadTime:
@@ -62,7 +62,7 @@ class SignalLeadTime:
     def __init__(self) -> None:
         self._seconds = _number(LEAD_VARIABLE, math.inf)
 
-    def compare_with(self, step_seconds: float, save_seconds: float) -> None:
+    def warn_if_too_short(self, step_seconds: float, save_seconds: float) -> None:
         """Log a warning, at most once, if a step and a save together take longer than the lead time."""
         needed = step_seconds + save_seconds
         if needed > self._seconds:

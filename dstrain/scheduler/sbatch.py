@@ -151,7 +151,7 @@ def require_sbatch() -> None:
         )
 
 
-def queue(job: BatchJob) -> str:
+def submit_job(job: BatchJob) -> str:
     """Submit `job` with sbatch, keep its script as `<job id>.sbatch` in `job.folder`, and return the id."""
     script = atomic.partial_path(job.folder / "job.sbatch")
     with explaining_os_error(f"Cannot write to {job.folder}", UserError, "Choose another place."):
@@ -160,7 +160,7 @@ def queue(job: BatchJob) -> str:
     try:
         # As arguments too, since variables such as SBATCH_PARTITION outrank the script's own lines.
         command = ["sbatch", "--parsable", *job.options(), str(script)]
-        answer = slurm.ask(*command, environment=_submitting_environment())
+        answer = slurm.run_command(*command, environment=_submitting_environment())
     except DstrainError as error:
         script.unlink()
         raise UserError(f"Slurm did not take the job: {error}") from None

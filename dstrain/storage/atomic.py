@@ -66,7 +66,7 @@ def writing(path: Path) -> Iterator[Path]:
         remove(partial)
 
 
-def appears(path: Path, seconds: float = 20) -> bool:
+def wait_for_path(path: Path, seconds: float = 20) -> bool:
     """Wait up to `seconds` for a file that another node has created, since a network file system may lag.
 
     Returns whether the file exists.
@@ -98,7 +98,7 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def new_folder(output: str | Path) -> Path:
+def require_new_folder(output: str | Path) -> Path:
     """Return the absolute path of `output`, refusing a file or a non-empty folder. Nothing is created."""
     target = Path(output).expanduser().resolve()
     if target.exists() and (target.is_file() or any(target.iterdir())):

@@ -142,7 +142,7 @@ class Renamed:
         return self._source.read(self._names[name], start, stop)
 
 
-def under(prefix: str, source: TensorSource) -> TensorSource:
+def strip_prefix(prefix: str, source: TensorSource) -> TensorSource:
     """Return a source of the tensors whose names start with `prefix`, with the prefix removed."""
     return Renamed(
         source, {name.removeprefix(prefix): name for name in source.shapes if name.startswith(prefix)}

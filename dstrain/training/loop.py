@@ -57,13 +57,13 @@ class Loop:
             self.validate(step=0)
         for step in range(first, last + 1):
             metrics, agreed = self.take_step(step)
-            if self.validation_due(step, hurried=agreed.signal is not None):
+            if self.validation_due(step, signalled=agreed.signal is not None):
                 metrics |= self.validate(step)
             self.reporter.step(metrics)
             self.stop_if_diverged(metrics)
-            leaving = step == last or agreed.signal is not None
-            self.saver.after_step(metrics, clock_due=agreed.save_due, leaving=leaving)
-            if leaving:
+            final = step == last or agreed.signal is not None
+            self.saver.after_step(metrics, clock_due=agreed.save_due, final=final)
+            if final:
                 break
         return LoopResult(step, agreed.signal)
 
@@ -93,10 +93,10 @@ class Loop:
             metrics["skipped"] = True
         return metrics, AgreedFlags(received, save_due > 0)
 
-    def validation_due(self, step: int, hurried: bool) -> bool:
-        """Whether to validate after `step`. If `hurried` by a signal, only after the run's last step."""
+    def validation_due(self, step: int, signalled: bool) -> bool:
+        """Whether to validate after `step`. If `signalled` by a signal, only after the run's last step."""
         every = self.spec.config.validation.every_steps
-        return step == self.spec.schedule.steps or bool(every and step % every == 0 and not hurried)
+        return step == self.spec.schedule.steps or bool(every and step % every == 0 and not signalled)
 
     def validate(self, step: int) -> Metrics:
         """Run and report a validation, and return its scores: none without validation data or probes."""

@@ -24,7 +24,7 @@ from dstrain.runs.record import KEPT_IDS, METHOD_STATE
 class TrainModule:
     """A training method together with the network and the ZeRO-3 engine that it trains, on one rank.
 
-    `accumulate`, `measure` and `generate` issue collectives, so every rank must call them with the same
+    `accumulate`, `eval_losses` and `generate` issue collectives, so every rank must call them with the same
     examples. The first two then take this rank's part of those examples.
     """
 
@@ -52,7 +52,7 @@ class TrainModule:
         return _total(shares)
 
     @torch.no_grad()
-    def measure(self, examples: Sequence[Tokens]) -> dict[str, float]:
+    def eval_losses(self, examples: Sequence[Tokens]) -> dict[str, float]:
         """Return the losses on `examples`, summed over the ranks, with no dropout and no gradient.
 
         A method's random noise is that of step 0, so repeated measurements are comparable.

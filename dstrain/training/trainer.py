@@ -16,7 +16,7 @@ from typing import Any
 from dstrain.checkpoint.shards import Checkpoint
 from dstrain.config.loading import dump_config
 from dstrain.config.schema import Config
-from dstrain.distributed.console import diverted_to, show_messages
+from dstrain.distributed.console import redirected_output, show_messages
 from dstrain.distributed.devices import choose_precision
 from dstrain.distributed.memory import keeping_freed_memory
 from dstrain.distributed.ranks import Ranks
@@ -29,9 +29,9 @@ from dstrain.models.meta_model import MetaModel
 from dstrain.runs.base_model import base_files, base_meta_model
 from dstrain.runs.export import export_checkpoint
 from dstrain.runs.folder import RunFolder
-from dstrain.runs.lock import InUse, holding
-from dstrain.runs.loggers import logging_elsewhere
-from dstrain.runs.record import RunRecord, refuse_changes
+from dstrain.runs.lock import RunLocked, run_lock
+from dstrain.runs.loggers import external_loggers
+from dstrain.runs.record import RunRecord, changes_error
 from dstrain.runs.recovery import recover
 from dstrain.runs.saver import Saver
 from dstrain.scheduler.preemption import requeue
@@ -72,7 +72,7 @@ class Trainer:
     """One rank's driver for a run, from the start or resume until the run ends or is stopped.
 
     The constructor checks the input, before any weight is read or anything is written to the run folder. A
-    subclass may override `claimed_folder`, `learning` and `export`, as the trainer of experts does.
+    subclass may override `locked_folder`, `loaded_module` and `export`, as the trainer of experts does.
 
     Args:
         spec: A `RunSpec` already built from `config`. By default one is built, which tokenises the data.
@@ -90,17 +90,12 @@ class Trainer:
         self.ds_config = self.spec.ds_config(precision)
         files = base_files(config.model)
         self.meta_model = meta_model or base_meta_model(config, self.spec.method, files)
-        trained = {name for name, weight in self.meta_model.network.weights().items() if weight.requires_grad}
+        network, exported = self.meta_model.network, self.spec.method.architecture.config
+        trained = {name for name, weight in network.weights().items() if weight.requires_grad}
         needs_base = config.model.trim_vocab or trained != set(self.meta_model.weights.shapes)
-        exported, vocabulary = (
-            self.spec.method.architecture.config,
-            self.meta_model.network.model.config.vocab_size,
-        )
-        if needs_base and vocabulary > exported.vocab_size:
-            raise UserError(
-                "The method adds tokens, so it must train every weight: no adapter, no trim_vocab."
-            )
-        exported.vocab_size = vocabulary
+        if needs_base and network.model.config.vocab_size > exported.vocab_size:
+            raise UserError("The method adds tokens, so it must train every weight: no adapter, no trimming.")
+        exported.vocab_size = network.model.config.vocab_size
         self.record = self.spec.record(precision, files.fingerprint if files else None, needs_base)
 
     def run(self, accept_changes: bool) -> Outcome:
@@ -111,18 +106,18 @@ class Trainer:
         steps = self.spec.schedule.steps
         last = min(steps, self.config.train.stop_after or steps)
         self.ranks.connect(self.config.train.timeout_minutes)
-        with self.claimed_folder():
+        with self.locked_folder():
             checkpoint = recover(self.folder, self.ranks)
             step, stopped_by = checkpoint.manifest.step if checkpoint else 0, None
             if checkpoint:
-                self.compare_with(checkpoint, accept_changes)
+                self.check_resume(checkpoint, accept_changes)
             if step < last:
                 self.ranks.from_main(lambda: self.prepare_folder(step))
                 step, stopped_by = self.train(checkpoint, step, last)
             elif step >= steps:
                 log.info(f"This run has already finished, at step {step}. Raise train.steps to continue it.")
             if step < steps:
-                log.info(_farewell(step, steps, stopped_by))
+                log.info(_stopped_message(step, steps, stopped_by))
                 return Outcome(self.config.output, step, steps, signal=stopped_by)
             if self.ranks.is_main:
                 self.export(step)
@@ -130,40 +125,41 @@ class Trainer:
         return Outcome(self.config.output, step, steps, model=str(self.folder.model))
 
     @contextmanager
-    def claimed_folder(self) -> Iterator[None]:
+    def locked_folder(self) -> Iterator[None]:
         """Create the run folder and hold its lock, on rank 0, and check that every rank sees the folder.
 
-        Raises `InUse` on all ranks if another job holds the lock. If another job takes the lock over during
-        the block, the watchdog ends this job.
+        Raises `RunLocked` on all ranks if another job holds the lock. If another job takes the lock over
+        during the block, the watchdog ends this job.
         """
         ranks, folder = self.ranks, self.folder
-        witness = folder.locks / f"seen-{ranks.launch_id}"
+        marker = folder.locks / f"seen-{ranks.launch_id}"
+
+        def on_loss(message: str) -> None:
+            ranks.watchdog.fail(Failure(message))
+
         with ExitStack() as stack:
 
-            def claim() -> InUse | None:
+            def claim() -> RunLocked | None:
                 folder.create()
                 try:
-                    stack.enter_context(holding(folder.locks, ranks.launch_id, give_way))
-                except InUse as refusal:
+                    stack.enter_context(run_lock(folder.locks, ranks.launch_id, on_loss))
+                except RunLocked as refusal:
                     return refusal  # for all ranks to raise, since a caller may go on to another run
-                witness.touch()
-                stack.callback(witness.unlink, missing_ok=True)
+                marker.touch()
+                stack.callback(marker.unlink, missing_ok=True)
                 return None
-
-            def give_way(message: str) -> None:
-                ranks.watchdog.fail(Failure(message, 1))
 
             if refusal := ranks.from_main(claim):
                 raise refusal
             ranks.watchdog.report_folder = folder.logs
-            if not atomic.appears(witness):
+            if not atomic.wait_for_path(marker):
                 raise UserError(
                     f"Rank {ranks.rank} does not see the folder {folder.path} that rank 0 sees. "
                     "Put `output` on a file system that all nodes share."
                 )
             yield
 
-    def compare_with(self, checkpoint: Checkpoint, accept_changes: bool) -> None:
+    def check_resume(self, checkpoint: Checkpoint, accept_changes: bool) -> None:
         """Refuse to resume a run that has changed since `checkpoint`, unless `accept_changes` is set.
 
         The best validation loss so far carries over if the validation data is the same.
@@ -172,7 +168,7 @@ class Trainer:
         self.record.best_valid_loss = saved.best_valid_loss if self.record.validates_like(saved) else None
         if changes := self.record.changes_since(saved):
             if not accept_changes:
-                raise refuse_changes(changes, self.config.output)
+                raise changes_error(changes, self.config.output)
             log.warning("Continuing with changes:" + "".join(f"\n  {change}" for change in changes))
         if self.record.steps > saved.steps:
             log.info(
@@ -201,21 +197,20 @@ class Trainer:
             f"{f'Continuing from step {done} of' if done else 'Training for'} {steps} steps: {ranks.size} x "
             f"{ranks.device.type}, {self.record.precision}. DeepSpeed's messages go to {self.folder.logs}."
         )
-        with self.reporting(done) as reporter, self.learning(checkpoint) as train_module:
+        with self.reporting(done) as reporter, self.loaded_module(checkpoint) as train_module:
             saver = Saver(config.checkpoint, self.folder, self.record, ranks, train_module.state)
+            loop = Loop(self.spec, self.spec.step_source, train_module, saver, reporter)
             with (
                 ranks.signals.deferred(),
                 ranks.watchdog.expecting_progress(config.train.timeout_minutes),
                 keeping_freed_memory(ranks.device.type),
             ):
-                ending = Loop(self.spec, self.spec.step_source, train_module, saver, reporter).run(
-                    done + 1, last
-                )
+                result = loop.run(done + 1, last)
                 ranks.barrier()  # no rank may leave before rank 0 has committed the checkpoint
-            return ending
+            return result
 
     @contextmanager
-    def learning(self, checkpoint: Checkpoint | None) -> Iterator[TrainModule]:
+    def loaded_module(self, checkpoint: Checkpoint | None) -> Iterator[TrainModule]:
         """Load and yield the `TrainModule`, and close its engine once the block has succeeded."""
         train_module = load_train_module(self.spec, self.meta_model, self.ds_config, checkpoint, self.ranks)
         yield train_module
@@ -224,7 +219,7 @@ class Trainer:
     @contextmanager
     def reporting(self, done: int) -> Iterator[Reporter]:
         """Send this rank's standard output and error to its log file, and yield the rank's `Reporter`."""
-        with diverted_to(self.folder.logs / f"rank-{self.ranks.rank}.log") as terminal:
+        with redirected_output(self.folder.logs / f"rank-{self.ranks.rank}.log") as terminal:
             if not self.ranks.is_main:
                 show_messages(logging.WARNING)
                 yield Reporter()
@@ -233,7 +228,7 @@ class Trainer:
             steps, seconds = self.spec.schedule.steps, self.config.logging.every_seconds
             with (
                 showing_progress(terminal, done, steps, seconds) as progress,
-                logging_elsewhere(self.spec.resolved_config, self.folder, done) as loggers,
+                external_loggers(self.spec.resolved_config, self.folder, done) as loggers,
             ):
                 reporter = MainReporter(self.folder, progress, loggers)
                 reporter.start(done, self.ranks)
@@ -249,7 +244,7 @@ class Trainer:
             export_checkpoint(self.folder, checkpoint, self.folder.model, base=self.config.model)
 
 
-def _farewell(step: int, steps: int, stopped_by: signal.Signals | None) -> str:
+def _stopped_message(step: int, steps: int, stopped_by: signal.Signals | None) -> str:
     """Return the message for a run that was saved before its last step."""
     if stopped_by:
         return f"Saved step {step} of {steps} on {stopped_by.name}. The same command continues the run."

@@ -62,4 +62,4 @@ def _probes(train_module: TrainModule, spec: RunSpec, config: ValidationConfig) 
 
 
 def _measure(train_module: TrainModule, corpus: Corpus, count: int) -> dict[str, float]:
-    return train_module.measure([corpus[index] for index in corpus.first_indices(count)])
+    return train_module.eval_losses([corpus[index] for index in corpus.first_indices(count)])

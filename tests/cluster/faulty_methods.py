@@ -4,9 +4,9 @@ import os
 
 import torch.distributed as dist
 
-from dstrain.api import train
 from dstrain.methods.diffusion.method import Diffusion
 from dstrain.methods.sft.method import Sft
+from dstrain.training import trainer
 from tests.cluster import faults
 
 METHOD = f"method.name={__name__}:Eventful"
@@ -15,7 +15,7 @@ METHOD = f"method.name={__name__}:Eventful"
 class Eventful(Diffusion):
     def heads(self):
         if '"loading"' in os.environ.get("TEST_FAULT", ""):
-            train.START_UP_MINUTES = 0
+            trainer.START_UP_MINUTES = 0
             faults.reach("loading", int(os.environ["RANK"]))
         return super().heads()
 

@@ -14,7 +14,7 @@ from dstrain.config.loading import load_config
 from dstrain.kernels import cross_entropy, cross_entropy_hessian, masking, neumann
 from dstrain.models.attention.packed import attend
 from dstrain.models.attention.packing import Packing
-from dstrain.preflight.machine import examine
+from dstrain.preflight.machine import run_checks
 from dstrain.profiling import benchmark, hardware
 from dstrain.training.dry_run import dry_loop
 from dstrain.training.spec import build_run_spec
@@ -26,7 +26,7 @@ def everything(ranks, runs, counted_runs, scratch):
     ranks.connect()
     with mock.patch.object(logging.getLogger("dstrain.kernels.self_check"), "warning") as fell_back:
         results = {
-            "doctor": examine(ranks, scratch),
+            "doctor": run_checks(ranks, scratch),
             "planted": planted_faults(ranks.device),
             "other GPU": launches_on_the_other_gpu(ranks.device),
             "runs": {name: train_resume_and_generate(ranks, config) for name, config in runs.items()},

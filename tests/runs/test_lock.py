@@ -28,7 +28,7 @@ def leave_claim(locks, **holder):
 
 def can_claim(locks):
     try:
-        with lock.holding(locks, "new", on_loss=pytest.fail):
+        with lock.run_lock(locks, "new", on_loss=pytest.fail):
             return True
     except dstrain.UserError:
         return False
@@ -37,7 +37,7 @@ def can_claim(locks):
 def test_a_second_live_job_is_refused_until_the_first_ends(make_config, tmp_path):
     folder = RunFolder(tmp_path)
     folder.create()
-    with lock.holding(folder.locks, "first", on_loss=pytest.fail):
+    with lock.run_lock(folder.locks, "first", on_loss=pytest.fail):
         assert dstrain.status(tmp_path).state == "running"
         with pytest.raises(dstrain.UserError, match=f"in use by process {os.getpid()}"):
             train_here(make_config(tmp_path))
@@ -63,7 +63,7 @@ def test_nor_is_this_job_before_its_requeue(tmp_path, monkeypatch):
 
 
 def test_on_another_node_a_heartbeat_means_alive(tmp_path):
-    with lock.holding(tmp_path, "old", on_loss=pytest.fail):
+    with lock.run_lock(tmp_path, "old", on_loss=pytest.fail):
         leave_claim(tmp_path, host="another-node")
         assert not can_claim(tmp_path)
 
@@ -76,7 +76,7 @@ def test_on_another_node_silence_means_dead(tmp_path, monkeypatch):
 
 def test_a_job_that_was_taken_for_dead_gives_way(tmp_path):
     lost = threading.Event()
-    with lock.holding(tmp_path, "old", on_loss=lambda message: lost.set()):
+    with lock.run_lock(tmp_path, "old", on_loss=lambda message: lost.set()):
         (tmp_path / "000002.json").write_text("")
         assert lost.wait(60)
 
@@ -84,7 +84,8 @@ def test_a_job_that_was_taken_for_dead_gives_way(tmp_path):
 def test_of_jobs_that_start_together_one_wins(tmp_path):
     with ExitStack() as held, ThreadPoolExecutor(8) as pool:
         claims = [
-            pool.submit(held.enter_context, lock.holding(tmp_path, str(job), pytest.fail)) for job in range(8)
+            pool.submit(held.enter_context, lock.run_lock(tmp_path, str(job), pytest.fail))
+            for job in range(8)
         ]
         assert sorted(type(claim.exception()).__name__ for claim in claims) == [
             *["InUse"] * 7,

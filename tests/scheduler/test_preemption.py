@@ -68,12 +68,12 @@ def test_a_refusal_is_explained(warnings):
 
 
 def test_the_lead_is_too_short_only_for_a_step_and_a_save_together(warnings):
-    preemption.SignalLeadTime().compare_with(1e6, 1e6)
+    preemption.SignalLeadTime().warn_if_too_short(1e6, 1e6)
     os.environ["DSTRAIN_SIGNAL_LEAD"] = "60"
     lead = preemption.SignalLeadTime()
-    lead.compare_with(40, 0)
+    lead.warn_if_too_short(40, 0)
     assert not warnings
-    lead.compare_with(40, 30)
-    lead.compare_with(40, 30)
+    lead.warn_if_too_short(40, 30)
+    lead.warn_if_too_short(40, 30)
     [warning] = warnings
     assert "70.0 s" in warning and "--signal-lead 140" in warning

@@ -22,11 +22,11 @@ from dstrain.methods.bilevel.memory import outer_step_memory
 from dstrain.methods.bilevel.outer import OuterStep
 from dstrain.methods.bilevel.settings import BilevelSettings
 from dstrain.methods.bilevel.split import meta_test_tasks, only_tasks, task_categories
+from dstrain.methods.learned import learned_state, learned_tensors
 from dstrain.methods.sft.method import Sft
 from dstrain.methods.sft.settings import SftSettings
 from dstrain.models.autoregressive import AutoregressiveNetwork
 from dstrain.models.hf.architecture import Architecture
-from dstrain.models.hf.learned import learned_state, learned_tensors
 
 FORMAT_VERSION = 1
 _LEARNED, _ADAM = "instructions", "adam/"
@@ -64,9 +64,9 @@ class Bilevel(Method):
         if settings.inner_instructions != settings.manual_instructions:
             inner, _ = self._sft.load_instructed(data, settings.inner_instructions)
         categories = task_categories(manual)
-        judges = meta_test_tasks(categories, settings.meta_test, data.seed)
-        meta_test = Corpus(only_tasks(manual, judges, "in meta-train tasks"))
-        portions = only_tasks(inner, categories.keys() - judges, "in meta-test tasks")
+        held_out = meta_test_tasks(categories, settings.meta_test, data.seed)
+        meta_test = Corpus(only_tasks(manual, held_out, "in meta-train tasks"))
+        portions = only_tasks(inner, categories.keys() - held_out, "in meta-test tasks")
         self.corpus = MetaTrain(portions, meta_test, settings, self.architecture.tokenizer, data.seed)
         if (positions := self.architecture.max_length) and self.corpus.lengths.max() > positions:
             raise UserError(

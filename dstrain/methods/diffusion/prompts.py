@@ -41,7 +41,7 @@ class JointPrompts:
         """Return the pass over the prompts alone, without gradients, that feeds the length head."""
         view = length_head_view(self.max_length)
         prompts = [self.layout.prompt_alone(example, view) for example in self.examples]
-        return EncoderPass(*pack(prompts, self.network.device), learns=False)
+        return EncoderPass(*pack(prompts, self.network.device), requires_grad=False)
 
     def canvas(self, beams: Sequence[Beam]) -> Canvas:
         device = self.network.device

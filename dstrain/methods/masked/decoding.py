@@ -99,8 +99,8 @@ def denoise(
     for step, draws in enumerate(_draws(decoding, keys, canvas.responses), 1):
         if mask_count := sum(counts):
             places = torch.arange(len(ids), device=ids.device)
-            judges_all = rescore and step < decoding.steps
-            if not judges_all:  # only the masked positions need the LM head
+            rescores_all = rescore and step < decoding.steps
+            if not rescores_all:  # only the masked positions need the LM head
                 places = (ids != canvas.mask_id).byte().argsort(stable=True)[:mask_count]
             hidden, draws = canvas.states(ids)[places], None if draws is None else draws[places]
             new_ids, new_scores = chooser.choose(hidden, owner[places], decoding.temperature, draws)
@@ -108,7 +108,7 @@ def denoise(
             ids[places] = torch.where(was_masked, new_ids, ids[places])
             scores[places] = torch.where(was_masked, new_scores, scores[places])
             counts = [masks_left(length, step, decoding.steps, decoding.schedule) for length in lengths]
-            ids.masked_fill_(lowest(new_scores if judges_all else scores, lengths, counts), canvas.mask_id)
+            ids.masked_fill_(lowest(new_scores if rescores_all else scores, lengths, counts), canvas.mask_id)
         if keep_steps or step == decoding.steps:
             history.append(ids.clone())
 

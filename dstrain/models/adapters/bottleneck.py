@@ -38,7 +38,7 @@ class Bottlenecks:
     config: AdapterConfig
 
     @classmethod
-    def among(cls, weights: TensorSource, model: Any, config: AdapterConfig) -> "Bottlenecks":
+    def from_weights(cls, weights: TensorSource, model: Any, config: AdapterConfig) -> "Bottlenecks":
         """Pick the adapter's tensors out of all of a network's weights."""
         return cls(Renamed(weights, {name: f"model.{name}" for name in _shapes(model, config)}), config)
 

@@ -95,9 +95,10 @@ def write_adapter(
     """
     with exporting(folder, architecture.family, weights, info, dtype):
         if config.kind == "lora":
-            tensors = _describe_lora(folder, architecture, model, Lora.among(weights, config), config, base)
+            lora = Lora.from_weights(weights, config)
+            tensors = _describe_lora(folder, architecture, model, lora, config, base)
         else:
-            tensors = Bottlenecks.among(weights, model, config).tensors
+            tensors = Bottlenecks.from_weights(weights, model, config).tensors
             own = config.model_dump(include={"kind", "reduction", "train_norms"})
             settings = {"base_model_name_or_path": base.name, "revision": base.revision, "bottleneck": own}
             atomic.write_json(folder / ADAPTER_CONFIG, settings)

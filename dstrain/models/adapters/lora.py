@@ -33,7 +33,7 @@ class Lora:
     scale: float
 
     @classmethod
-    def among(cls, weights: TensorSource, config: AdapterConfig) -> "Lora":
+    def from_weights(cls, weights: TensorSource, config: AdapterConfig) -> "Lora":
         """Pick the adapter's factors out of all of a network's weights."""
         matches = filter(None, map(_FACTOR_IN_NETWORK.fullmatch, weights.shapes))
         factors = Renamed(weights, {f"{match[1]}.weight": match[0] for match in matches})
@@ -85,7 +85,7 @@ def add_lora(
         if isinstance(module, peft.tuners.lora.LoraLayer):
             module.reset_lora_parameters(_NAME, init_lora_weights=True)
 
-    adapter = start or Lora.among(InitialWeights(model, initialise, seed, "model."), config)
+    adapter = start or Lora.from_weights(InitialWeights(model, initialise, seed, "model."), config)
     return Overlay(adapter.in_network(), Renamed(weights, _wrapped_names(weights.shapes, set(layers))))
 
 

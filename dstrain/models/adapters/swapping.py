@@ -10,7 +10,7 @@ from torch import Tensor
 from dstrain.models.adapters.bottleneck import Bottleneck, Bottlenecks, new_bottlenecks
 from dstrain.models.adapters.files import Adapter
 from dstrain.models.adapters.lora import Lora
-from dstrain.storage.tensors import TensorSource, read_whole, under
+from dstrain.storage.tensors import TensorSource, read_whole, strip_prefix
 
 
 class AdapterSlot:
@@ -38,7 +38,7 @@ class AdapterSlot:
 
     def _put_bottlenecks(self, adapter: Bottlenecks) -> None:
         for layer, bottleneck in new_bottlenecks(self._model, adapter.config).items():
-            values = under(f"{layer}.bottleneck.", adapter.tensors)
+            values = strip_prefix(f"{layer}.bottleneck.", adapter.tensors)
             bottleneck.load_state_dict(
                 {name: self._read(values, name) for name in values.shapes}, assign=True
             )

@@ -19,7 +19,7 @@ from dstrain.kernels.simulation import simulated
 from dstrain.models.attention import flash
 from dstrain.models.attention.packing import Packing
 from dstrain.models.attention.patterns import CAUSAL, FULL, AttentionPattern
-from dstrain.models.dropout import drop, is_quicker
+from dstrain.models.dropout import drop, uses_bulk_dropout
 
 IMPLEMENTATION = "dstrain_packed"
 
@@ -55,30 +55,30 @@ def attend(
                 query, key, value, packing, packing, scale=scale, dropout=dropout, **flags
             )
         if query.is_cpu and not simulated.device and pattern == CAUSAL and packing.longest >= LONG_EXAMPLE:
-            return attend_one_by_one(query, key, value, packing, scale, dropout)
+            return attend_per_example(query, key, value, packing, scale, dropout)
     return attend_in_rows(query, key, value, packing, pattern, scale, dropout, softcap)
 
 
-def attend_one_by_one(
+def attend_per_example(
     query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float | None, dropout: float = 0.0
 ) -> Tensor:
     """Run causal attention with a call for each example. With no mask, the kernel skips the hidden half."""
     exact = torch.promote_types(query.dtype, torch.float32)  # the CPU's bf16 kernel is the slower one
-    examples = (one_by_one(states.to(exact), packing) for states in (query, key, value))
+    examples = (split_examples(states.to(exact), packing) for states in (query, key, value))
     outputs = [
         sdpa(q, k, v, None, dropout, is_causal=True, scale=scale, enable_gqa=True)
         for q, k, v in zip(*examples, strict=True)
     ]
-    return end_to_end(outputs).to(query.dtype)
+    return join_examples(outputs).to(query.dtype)
 
 
-def one_by_one(states: Tensor, packing: Packing) -> list[Tensor]:
+def split_examples(states: Tensor, packing: Packing) -> list[Tensor]:
     """Split [tokens, heads, head width] into a [1, heads, its tokens, head width] for each example."""
     return [example.transpose(1, 2) for example in states[None].split(packing.lengths.tolist(), dim=1)]
 
 
-def end_to_end(examples: list[Tensor]) -> Tensor:
-    """Join the examples into [tokens, heads, head width] again: the inverse of `one_by_one`."""
+def join_examples(examples: list[Tensor]) -> Tensor:
+    """Join the examples into [tokens, heads, head width] again: the inverse of `split_examples`."""
     return torch.cat([example.transpose(1, 2) for example in examples], dim=1).squeeze(0)
 
 
@@ -112,7 +112,7 @@ def _attend_under_mask(
     # On CUDA, the fused kernel that takes a mask does not take grouped heads.
     if (group := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
-    if not (softcap or (dropout and is_quicker(query))):
+    if not (softcap or (dropout and uses_bulk_dropout(query))):
         return sdpa(query, key, value, allowed, dropout, scale=scale)
     scores = (query * (scale or query.shape[-1] ** -0.5)) @ key.mT
     if softcap:

@@ -16,7 +16,7 @@ from transformers.masking_utils import sdpa_mask
 
 from dstrain.kernels.sdpa import sdpa, without_cudnn_attention
 from dstrain.kernels.simulation import simulated
-from dstrain.models.attention.packed import end_to_end, one_by_one
+from dstrain.models.attention.packed import join_examples, split_examples
 from dstrain.models.attention.packing import Packing, Rows
 
 IMPLEMENTATION = "dstrain_packed_biased"
@@ -36,12 +36,12 @@ class PerExample:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
         """Attend on packed [tokens, heads, head width]."""
-        states = one_by_one(query, self.queries), one_by_one(key, self.keys), one_by_one(value, self.keys)
+        states = map(split_examples, (query, key, value), (self.queries, self.keys, self.keys))
         outputs = [
             sdpa(q, k, v, bias, dropout, scale=scale)
             for q, k, v, bias in zip(*states, self.biases, strict=True)
         ]
-        return end_to_end(outputs)
+        return join_examples(outputs)
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,9 @@ BiasedAttention = PerExample | InPaddedRows
 """Which keys each query sees, and with what bias. One serves all the layers of a pass."""
 
 
-def within(packing: Packing, compute_bias: Callable[[int, int], Tensor], causal: bool) -> BiasedAttention:
+def self_attention(
+    packing: Packing, compute_bias: Callable[[int, int], Tensor], causal: bool
+) -> BiasedAttention:
     """Prepare self-attention within each example.
 
     `compute_bias(queries, keys)` is T5's own, and gives [1, heads, queries, keys]. The bias depends on
@@ -81,7 +83,7 @@ def within(packing: Packing, compute_bias: Callable[[int, int], Tensor], causal:
     return PerExample(packing, packing, [bias[..., :length, :length] for length in packing.lengths.tolist()])
 
 
-def across(targets: Packing, sources: Packing) -> BiasedAttention:
+def cross_attention(targets: Packing, sources: Packing) -> BiasedAttention:
     """Prepare cross-attention from each target to its own source."""
     if not _prefers_rows(sources):
         return PerExample(targets, sources, [None] * len(targets.lengths))

@@ -10,7 +10,7 @@ from transformers.models.auto import modeling_auto
 
 from dstrain.data.tokenizer import Tokenizer
 from dstrain.errors import UserError, first_line
-from dstrain.models.hf.hub import fetch_metadata, is_adapter, whole_model
+from dstrain.models.hf.hub import fetch_metadata, is_adapter, resolve_base_model
 from dstrain.models.hf.model_types import Family, model_type_of
 
 
@@ -112,7 +112,7 @@ def load_architecture(name: str, revision: str | None = None) -> Architecture:
     """
     folder = fetch_metadata(name, revision)
     if is_adapter(folder):
-        base = load_architecture(*whole_model(name, revision))
+        base = load_architecture(*resolve_base_model(name, revision))
         return Architecture(
             name, folder, base.config, None if any(folder.glob("tokenizer*")) else base.folder
         )

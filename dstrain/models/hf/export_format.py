@@ -11,7 +11,7 @@ from dstrain.models.hf.export_info import EXPORT_INFO, ExportInfo
 from dstrain.models.hf.model_card import model_card
 from dstrain.models.hf.weight_files import WeightFiles
 from dstrain.storage import atomic
-from dstrain.storage.tensors import TensorSource, TensorSpec, read_whole, under, write_safetensors
+from dstrain.storage.tensors import TensorSource, TensorSpec, read_whole, strip_prefix, write_safetensors
 
 SHARD_BYTES = 5 * 10**9
 
@@ -55,7 +55,7 @@ def write_export(
     with exporting(folder, architecture.family, weights, info, dtype):
         architecture.config.dtype = dtype
         architecture.save(folder)
-        _write_shards(folder, under("model.", weights), dtype, shard_bytes)
+        _write_shards(folder, strip_prefix("model.", weights), dtype, shard_bytes)
 
 
 def _write_shards(folder: Path, weights: TensorSource, dtype: torch.dtype, shard_bytes: int) -> None:

@@ -56,7 +56,7 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def whole_model(name: str, revision: str | None = None) -> ModelName:
+def resolve_base_model(name: str, revision: str | None = None) -> ModelName:
     """Return the name of the model that has the full weights: this one, or an adapter's base model."""
     folder = fetch_metadata(name, revision)
     if not is_adapter(folder):
@@ -76,7 +76,7 @@ def whole_model(name: str, revision: str | None = None) -> ModelName:
 
 def fetch_weights(name: str, revision: str | None = None) -> Path:
     """Return a local folder with the model's weights, preferably safetensors. An adapter gives its base's."""
-    name, revision = whole_model(name, revision)
+    name, revision = resolve_base_model(name, revision)
     path = Path(name).expanduser()
     for patterns in _WEIGHTS:
         folder = path if path.is_dir() else _download(name, revision, [*patterns, "*.index.json"])

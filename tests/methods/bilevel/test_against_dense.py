@@ -39,7 +39,7 @@ BUDGETS = {1: 300, 2: 100, 3: 4096}
 def stock_model(config, spec):
     model = load_stock(config.model.name)
     if adapter := config.model.adapter:
-        lora = Lora.among(spec.meta_model().weights, adapter)
+        lora = Lora.from_weights(spec.meta_model().weights, adapter)
         peft.inject_adapter_in_model(peft.LoraConfig(r=2, lora_alpha=2, target_modules=lora.layers), model)
         peft.set_peft_model_state_dict(model, {n: read_whole(lora.factors, n) for n in lora.factors.shapes})
     return model.double()

@@ -11,7 +11,8 @@ from dstrain.data.tokens import Role
 def mixed_pass(model, source, target):
     """The last states and the logits of source and target together."""
     config, size = model.config, len(source) + len(target)
-    first = config.pad_token_id + 1 if "roberta" in config.model_type else 0
+    follows_pad = hasattr(model.base_model.embeddings, "create_position_ids_from_input_ids")  # as in RoBERTa
+    first = config.pad_token_id + 1 if follows_pad else 0
     positions = first + torch.cat([torch.arange(len(source)), torch.arange(len(target))])
     allowed = torch.ones(size, size, dtype=torch.bool)
     allowed[: len(source), len(source) :] = False

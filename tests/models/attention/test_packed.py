@@ -76,7 +76,7 @@ def test_passes_together_give_what_each_does_alone(make_config, masked_model, mo
     _, network = untrained(make_config("unused", f"model.name={masked_model(model_type)}"))
     ids, packing, short = random_ids(), Packing(LENGTHS, CPU), Packing([4, 3], CPU)
     wanted, network = torch.tensor([0, 7, 95]), network.requires_grad_()
-    passes = EncoderPass(ids[:7], short, learns=False), EncoderPass(ids, packing, wanted=wanted)
+    passes = EncoderPass(ids[:7], short, requires_grad=False), EncoderPass(ids, packing, wanted=wanted)
     aside, chosen = network.encode_together(*passes)
     torch.testing.assert_close(aside, network.encode(ids[:7], short))
     torch.testing.assert_close(chosen, network.encode(ids, packing)[wanted])

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from dstrain.engine.linear import FasterLinear, use_faster_matmuls
 from dstrain.kernels import matmul
+from dstrain.kernels.linear import FasterLinear, use_faster_matmuls
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
