@@ -296,11 +296,8 @@ class _LinearSlope(torch.autograd.Function):
     def backward(ctx: Any, one: Tensor) -> tuple[Tensor | None, ...]:
         (left, right), direction = ctx.saved_tensors, ctx.weight.direction()
         want_left, want_right, _ = ctx.needs_input_grad
-        return (
-            linear(right, direction) if want_left else None,
-            linear(left, direction.T) if want_right else None,
-            None,
-        )
+        grad_left = linear(right, direction) if want_left else None
+        return grad_left, linear(left, direction.T) if want_right else None, None
 
 
 class _Gather(torch.autograd.Function):

@@ -59,8 +59,5 @@ def prefers_onednn() -> bool:
     """
     processors = Path("/proc/cpuinfo")
     is_amd = processors.exists() and "AuthenticAMD" in processors.read_text()
-    return (
-        is_amd
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and torch.backends.mkldnn.is_available()
-    )
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_amd and has_avx512 and torch.backends.mkldnn.is_available()

@@ -88,11 +88,8 @@ class MaskedMethod(Method):
         """
         laid_out = self.layout(examples)
         costs = [self._size(example, example.count(Role.RESPONSE)) for example in laid_out]
-        return [
-            likelihood
-            for run in runs_within(costs, batch_tokens)
-            for likelihood in self._likelihoods(network, laid_out[run])
-        ]
+        batches = (laid_out[run] for run in runs_within(costs, batch_tokens))
+        return [likelihood for batch in batches for likelihood in self._likelihoods(network, batch)]
 
     def decoding(self, options: Mapping[str, Any]) -> Decoding:
         """Apply `options`. A `length` or `gold_length` among them replaces both of those settings."""
