@@ -87,7 +87,7 @@ def precision() -> torch.dtype:
 def masks(options: argparse.Namespace, compiled: Callable) -> Contenders:
     tokens, spans = torch.arange(16 * options.rows, device=DEVICE), torch.arange(options.rows, device=DEVICE)
     threshold = torch.full_like(spans, RANGE // 2)
-    noise = masking.Noise(tokens >= 0, tokens % 16, tokens // 16, spans, 0 * spans, threshold, spans + 0.5)
+    noise = masking.MaskSpec(tokens >= 0, tokens % 16, tokens // 16, spans, 0 * spans, threshold, spans + 0.5)
 
     def eager(*arguments: object) -> masking.Masked:
         return masking.select(*masking.eager(*arguments))

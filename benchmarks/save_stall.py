@@ -65,7 +65,7 @@ def time_saves(ranks, config: dict, saves: int) -> dict[str, list[float]]:
         metrics, _ = loop.take_step(step)
         started = time.perf_counter()
         if step % 2:
-            saver.after_step(metrics, clock_due=False, final=False)
+            saver.after_step(metrics, timer_due=False, final=False)
             stalls["dstrain"].append(round(time.perf_counter() - started, 2))
             saver.wait(must_succeed=True)
             stalls["dstrain, until on disk"].append(round(time.perf_counter() - started, 2))

@@ -28,7 +28,7 @@ class NoPython(subprocess.Popen):
 def without_ranks():
     with (
         mock.patch.object(local, "_start", skip),
-        mock.patch.object(Ranks, "connect", skip),
+        mock.patch.object(Ranks, "connect", autospec=True, side_effect=skip),
         mock.patch.object(subprocess, "Popen", NoPython),
     ):
         yield

@@ -23,5 +23,5 @@ def doctor(output: str | Path = ".", *, ranks: int | None = None) -> Diagnosis:
         >>> doctor("runs").healthy
         True
     """
-    job = Job("dstrain.preflight.machine:examine", {"output": str(Path(output).expanduser().absolute())})
+    job = Job("dstrain.preflight.machine:run_checks", {"output": str(Path(output).expanduser().absolute())})
     return Diagnosis([Finding(*finding) for finding in run_job(job, ranks)])

@@ -59,9 +59,8 @@ def evaluate(
         given = Inference.model_fields.keys() & options.keys()
         inference = Inference.parse({key: options.pop(key) for key in given})
         settings = EvaluationSettings.parse({"data": as_source(data), "metrics": metrics, **options})
-    return run_on_replicas(
-        evaluate_rows, {"values": settings.model_dump(mode="json")}, model, inference, ranks
-    )
+    arguments = {"values": settings.model_dump(mode="json")}
+    return run_on_replicas(evaluate_rows, arguments, model, inference, ranks)
 
 
 def evaluate_predictions(

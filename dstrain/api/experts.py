@@ -11,9 +11,6 @@ from dstrain.errors import UserError
 from dstrain.experts.embedder import Embedder
 from dstrain.experts.library import Expert, Library, library_at, open_library
 from dstrain.experts.retrieval import Router, key_text, sample
-from dstrain.experts.stored_model import PretrainedBase, StoredModel
-from dstrain.inference.model import refuse_untrusted_method
-from dstrain.runs.export import loadable_model
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +47,10 @@ def add_expert(
         >>> expert.name, expert.kind, expert.keys
         ('phrases', 'lora', 4)
     """
+    from dstrain.experts.stored_model import StoredModel, base_for_library  # `route` needs no PyTorch
+    from dstrain.inference.model import refuse_untrusted_method
+    from dstrain.runs.export import loadable_model
+
     place = library_at(library)
     place.check_place()
     if keys < 1:
@@ -58,7 +59,7 @@ def add_expert(
     name = _checked_name(name, {example.task for example in examples}, place)
     with loadable_model(model) as folder:
         stored = StoredModel.named(folder)
-        pretrained = _pretrained_base(place, stored, base)
+        pretrained = base_for_library(place, stored, base)
         stored.check_base(pretrained)
         if stored.base_fingerprint() is None:
             log.warning(f"{model} does not say which model it was tuned from. It has the shape of the base.")
@@ -83,16 +84,6 @@ def _checked_name(name: str | None, tasks: set[str | None], library: Library) ->
     if library.has(name):
         raise library.taken(name)
     return name
-
-
-def _pretrained_base(library: Library, stored: StoredModel, base: str | None) -> PretrainedBase:
-    if base:
-        return PretrainedBase.named(base)
-    if library.exists():
-        return PretrainedBase.named(library.manifest.base.name, library.manifest.base.revision)
-    if own := stored.own_base():
-        return own
-    raise UserError(f"{stored.name} does not say which model it was tuned from. Give that with --base.")
 
 
 def route(library: str | Path, data: str | Path | Source, *, queries: int = QUERIES) -> dict[str, Any]:

@@ -85,8 +85,9 @@ class CheckpointWriter:
     ) -> str | None:
         """Write this rank's files and, on rank 0, commit the checkpoint. Runs on the writer thread.
 
-        The ranks send rank 0 their files' checksums, or an error, through the store, since collectives are
-        for the main thread. If none failed, rank 0 writes the manifest and commits with `atomic.publish`.
+        The ranks send rank 0 their files' checksums, or an error, through the rendezvous key-value store,
+        since collectives are for the main thread. If none failed, rank 0 writes the manifest and commits
+        with `atomic.publish`.
         """
         ranks = self._ranks
         partial = folder.with_name(f".{folder.name}.{ranks.launch_id}.partial")

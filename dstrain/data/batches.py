@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from dstrain.data.packing import balance
+from dstrain.data.bin_packing import balance
 from dstrain.data.tokens import Tokens
 
 

@@ -32,7 +32,7 @@ class Ranks:
     `rank` counts from 0 to `size - 1`, and `local_rank` does so within the node. Every rank must call the
     same communication methods in the same order. `sum`, `gather` and `from_main` are collectives: they need
     `connect`, which the trainer has called before a method starts, and the main thread. `barrier` and the
-    `post_to` methods use the key-value store, which works from the start and on any thread.
+    `post_to` methods use the rendezvous key-value store, which works from the start and on any thread.
     """
 
     def __init__(self, identity: Identity, store: dist.Store, signals: Signals, watchdog: Watchdog) -> None:
@@ -147,7 +147,7 @@ class Ranks:
         return values[0]
 
     def post_to_main(self, text: str) -> list[str]:
-        """Gather a text from each rank on rank 0, through the store. This is safe on a background thread.
+        """Gather a text from each rank on rank 0, through the key-value store. Safe on any thread.
 
         Rank 0 waits for all the texts. The other ranks do not wait, and get an empty list.
         """

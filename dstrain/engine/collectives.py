@@ -77,13 +77,13 @@ class Reducer:
         ranks: The number of ranks. With 1, each gradient is delivered at once, as it is.
         dtype: The dtype in which gradients are sent and summed.
         bucket_size: The number of elements at which a bucket is sent.
-        deliver: Called with a finished bucket's keys, and this rank's shard of each summed gradient.
+        store: Called with a finished bucket's keys, and this rank's shard of each summed gradient.
     """
 
     def __init__(
-        self, ranks: int, dtype: torch.dtype, bucket_size: int, deliver: Callable[[list, list[Tensor]], Any]
+        self, ranks: int, dtype: torch.dtype, bucket_size: int, store: Callable[[list, list[Tensor]], Any]
     ) -> None:
-        self._ranks, self._dtype, self._bucket_size, self._deliver = ranks, dtype, bucket_size, deliver
+        self._ranks, self._dtype, self._bucket_size, self._store = ranks, dtype, bucket_size, store
         self._keys: list[Any] = []
         self._gradients: list[Tensor] = []
         self._size = 0
@@ -93,7 +93,7 @@ class Reducer:
         """Put this rank's unsharded gradient in the bucket, under `key`, and send the bucket if full."""
         flat, size = gradient.reshape(-1), gradient.numel()
         if self._ranks == 1:
-            self._deliver([key], [flat])
+            self._store([key], [flat])
             return
         if size >= self._bucket_size:  # in a bucket of its own, a gradient needs no copy
             self._send()
@@ -132,7 +132,7 @@ class Reducer:
         if self._in_flight:
             (work, keys, shards), self._in_flight = self._in_flight, None
             _wait(work)
-            self._deliver(keys, shards)
+            self._store(keys, shards)
 
 
 def _unpadded(whole: Tensor, shape: torch.Size) -> Tensor:

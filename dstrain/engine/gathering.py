@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from dstrain.data.packing import runs_within
+from dstrain.data.bin_packing import runs_within
 from dstrain.distributed.ranks import Ranks
 from dstrain.engine.collectives import AllGather, concat_shards
 from dstrain.engine.ds_config import ZeroSettings

@@ -1,5 +1,8 @@
 """Every use of a DeepSpeed name that is not in its public API. After an upgrade, check this file.
 
+It also monkey-patches one optimiser instance, in `replace_hooks`: dstrain does the all-gathers and
+reduce-scatters itself, and DeepSpeed keeps the shards and the update.
+
 `zero` is DeepSpeed's ZeRO-3 optimiser. A partitioned weight is a parameter that ZeRO-3 has sharded.
 """
 
@@ -75,6 +78,7 @@ def partition(partitioner: Any, weight: Any, dtype: torch.dtype) -> None:
 
 
 def is_partitioned(weight: Tensor) -> bool:
+    """Whether ZeRO-3 has sharded this weight."""
     return hasattr(weight, "ds_tensor")
 
 
@@ -95,6 +99,7 @@ def set_values(weight: Any, values: Tensor, gathered: bool) -> None:
 
 
 def offloads_optimiser(zero: Any) -> bool:
+    """Whether the optimiser's state and update are on the CPU."""
     return zero.offload_optimizer
 
 
@@ -108,7 +113,7 @@ def optimiser_shard(zero: Any, weight: Any, moment: str | None) -> Tensor:
     return zero._get_fp32_opt_state_partition(weight, False, moment)[0].detach()
 
 
-def take_over(zero: Any) -> Callable[[list[Any], list[Tensor]], Any]:
+def replace_hooks(zero: Any) -> Callable[[list[Any], list[Tensor]], Any]:
     """Remove DeepSpeed's gathers and reductions, and the needless work in its update.
 
     Returns the function that takes some weights, and this rank's shards of their reduced gradients.
@@ -126,7 +131,10 @@ def take_over(zero: Any) -> Callable[[list[Any], list[Tensor]], Any]:
 
 
 def _take_one_norm(zero: Any) -> None:
-    """DeepSpeed copies each gradient to float64, and waits for the device in each sub-group."""
+    """Replace DeepSpeed's gradient norm with one over the flat buffer.
+
+    Its own copies each gradient to float64, and synchronises with the device for each sub-group.
+    """
 
     def norms() -> list[Tensor]:
         flat = zero.grad_partitions_flat_buffer
@@ -142,7 +150,7 @@ def _take_one_norm(zero: Any) -> None:
 
 
 def _clip_within_the_update(zero: Any) -> None:
-    """Fused AdamW divides by `grad_scale` as it reads a gradient, which saves a pass over them all."""
+    """Replace DeepSpeed's clipping pass with fused AdamW's `grad_scale`, applied as it reads a gradient."""
 
     def set_scale(sub_group: int, norm: Tensor) -> None:
         if zero.clip_grad:
@@ -152,7 +160,7 @@ def _clip_within_the_update(zero: Any) -> None:
 
 
 def _add_gradients_by_bucket(zero: Any) -> None:
-    """DeepSpeed launches a kernel for each shard of a bucket, and asks for its rank each time."""
+    """Replace DeepSpeed's gradient accumulation, a kernel for each shard, with one for each bucket."""
     sums, begun = zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition, set()
 
     def add(parameters: list[Any], shards: list[Tensor]) -> None:
@@ -174,7 +182,7 @@ def _add_gradients_by_bucket(zero: Any) -> None:
 
 
 def _update_from_gradients_in_place(zero: Any) -> None:
-    """A sub-group's gradients already lie side by side, where DeepSpeed would copy them together."""
+    """Replace DeepSpeed's copy of a sub-group's gradients with a view, since they are contiguous."""
 
     def as_one(sub_group: int) -> None:
         flat, first = zero.fp32_partitioned_groups_flat[sub_group], zero.averaged_gradients[sub_group][0]

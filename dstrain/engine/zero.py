@@ -46,15 +46,19 @@ class Engine:
             moments = {kind: torch.zeros_like(flat) for kind in MOMENTS}
             zero.optimizer.state[flat] = {"step": torch.zeros((), device=flat.device), **moments}
 
-        deliver = internals.take_over(zero)
+        store_shards = internals.replace_hooks(zero)
         self._gatherer = Gatherer(network, settings, ranks)
         dtype = DTYPES[settings.reduced_in]
-        self._reducer = Reducer(ranks.size, dtype, settings.reduce_bucket, deliver)
+        self._reducer = Reducer(ranks.size, dtype, settings.reduce_bucket, store_shards)
         self._hooks = [p.register_post_accumulate_grad_hook(self._reduce) for p in self._trainable.values()]
         self._gatherer.gather_persistent()
 
-    def run(self, work: Callable[[], Result]) -> Result:
-        """Call `work` as one forward pass, in which weights are all-gathered as they are used."""
+    def forward(self, work: Callable[[], Result]) -> Result:
+        """Call `work`, which uses the network's layers, as one forward pass.
+
+        Weights are all-gathered as they are used, and only during this call. It goes through DeepSpeed's own
+        forward, which `backward` must follow, and through `Network.forward`, so that module hooks run.
+        """
         with self._gatherer.forward(), without_cudnn_attention():
             return self.deepspeed(self._network, work)
 
@@ -64,8 +68,8 @@ class Engine:
         Gradients are summed over micro-batches and ranks, not averaged, so `loss` must already be scaled as a
         share of the step's loss.
         """
-        # DeepSpeed skips a step only if its gradient is not finite.
         with self._gatherer.backward(), without_cudnn_attention():  # checkpointed layers run again
+            # A loss that is not finite gets NaN gradients, so that DeepSpeed skips the update.
             self.deepspeed.backward(loss * torch.where(loss.isfinite(), 1, math.nan), scale_wrt_gas=False)
         with torch.no_grad():
             self._reducer.finish()
@@ -136,7 +140,7 @@ class Engine:
         self._reducer.add(parameter, gradient.to_dense())
 
 
-class _Trained(nn.Module):
+class _TrainableWeights(nn.Module):
     """The module that DeepSpeed is given: only the trainable weights, and no layers to put its hooks on."""
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
@@ -185,8 +189,9 @@ def start_engine(
         use_faster_matmuls(network, dtype)
 
     trained = [parameter for parameter in parameters.values() if parameter.requires_grad]
+    model, optimizer = _TrainableWeights(trained), _adamw(trained, train)
     started, *_ = deepspeed.initialize(
-        model=_Trained(trained), optimizer=_adamw(trained, train), config=own_config, dist_init_required=False
+        model=model, optimizer=optimizer, config=own_config, dist_init_required=False
     )
     engine = Engine(started, network, parameters, settings, ranks)
     if dtype != torch.float32:

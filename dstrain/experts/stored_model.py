@@ -7,7 +7,7 @@ from typing import Any
 
 from dstrain.config.schema import anchor
 from dstrain.errors import UserError
-from dstrain.experts.library import BaseRecord, Kind
+from dstrain.experts.library import BaseRecord, Kind, Library
 from dstrain.models.adapters.files import Adapter, saved_adapter
 from dstrain.models.adapters.lora import Lora
 from dstrain.models.hf.architecture import load_architecture
@@ -136,3 +136,13 @@ def check_alike(name: str, weights: TensorSource, other_name: str, other: Tensor
             f"{name} and {other_name} are different models: {key.removeprefix('model.')} is {ours} in the "
             f"first, and {theirs} in the second."
         )
+
+
+def base_for_library(library: Library, stored: StoredModel, base: str | None) -> PretrainedBase:
+    if base:
+        return PretrainedBase.named(base)
+    if library.exists():
+        return PretrainedBase.named(library.manifest.base.name, library.manifest.base.revision)
+    if own := stored.own_base():
+        return own
+    raise UserError(f"{stored.name} does not say which model it was tuned from. Give that with --base.")

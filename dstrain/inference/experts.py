@@ -20,6 +20,7 @@ from dstrain.experts.retrieval import Router
 from dstrain.experts.stored_model import PretrainedBase, StoredModel
 from dstrain.inference.model import Model, load_folder, method_of
 from dstrain.methods.base import Method, Request
+from dstrain.methods.registry import method_class
 from dstrain.models.adapters.swapping import AdapterSlot
 from dstrain.models.hf.architecture import Architecture
 from dstrain.models.hf.export_format import saved_heads
@@ -120,15 +121,13 @@ class Experts:
     def _load(self, folder: Path) -> Model:
         expert = StoredModel.named(str(folder))
         is_trimmed = expert.info and expert.info.kept_ids
-        if not expert.adapter or is_trimmed or saved_heads(folder):
+        hook = method_class(expert.info.method["name"] if expert.info else "sft").prepare_network
+        if not expert.adapter or is_trimmed or saved_heads(folder) or hook is not Method.prepare_network:
             return load_folder(expert.name, self._device, self._dtype)
         network, slot = self._base
-        method = self._method(expert, folder, network.architecture)
-        if type(method).prepare_network is not Method.prepare_network:  # it would change the shared network
-            return load_folder(expert.name, self._device, self._dtype)
         expert.adapter.check_fit(network.model, expert.name)
         slot.put(expert.adapter)
-        return Model(method, network)
+        return Model(self._method(expert, folder, network.architecture), network)
 
     @cached_property
     def _base(self) -> tuple[Network, AdapterSlot]:

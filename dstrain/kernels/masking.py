@@ -13,7 +13,7 @@ from dstrain.kernels.philox import RANGE, random_words
 from dstrain.kernels.self_check import device_of, usable
 
 
-class Noise(NamedTuple):
+class MaskSpec(NamedTuple):
     """The inputs that decide the masks: a maskable token is masked if its random word is below a threshold.
 
     A span is one example, or one view of an example, in the packed sequence. Two spans with the same
@@ -49,7 +49,7 @@ class Masked(NamedTuple):
     """A scalar: how many entries of `scored` come before the padding."""
 
 
-def mask_and_select(ids: Tensor, noise: Noise, mask_id: int, seed: int, step: int) -> Masked:
+def mask_and_select(ids: Tensor, noise: MaskSpec, mask_id: int, seed: int, step: int) -> Masked:
     """Draw the masks for `ids` [tokens], and list the positions to score.
 
     On a GPU it does not synchronise with the host, so the caller can fetch several calls' counts together.
@@ -59,7 +59,7 @@ def mask_and_select(ids: Tensor, noise: Noise, mask_id: int, seed: int, step: in
     return select(*eager(ids, noise, mask_id, seed, step))
 
 
-def mask_tokens(ids: Tensor, noise: Noise, mask_id: int, seed: int, step: int) -> tuple[Tensor, Tensor]:
+def mask_tokens(ids: Tensor, noise: MaskSpec, mask_id: int, seed: int, step: int) -> tuple[Tensor, Tensor]:
     """Return only the noised ids and the loss weights of `mask_and_select`."""
     return mask_and_select(ids, noise, mask_id, seed, step)[:2]
 
@@ -77,7 +77,7 @@ def select(noised: Tensor, weights: Tensor) -> Masked:
     return Masked(noised, weights, scored * is_scored[scored], is_scored.sum())
 
 
-def eager(ids: Tensor, noise: Noise, mask_id: int, seed: int, step: int) -> tuple[Tensor, Tensor]:
+def eager(ids: Tensor, noise: MaskSpec, mask_id: int, seed: int, step: int) -> tuple[Tensor, Tensor]:
     """Draw the masks in plain PyTorch, and return the noised ids and the loss weights, both [tokens]."""
     steps = torch.full_like(ids, step)
     words = random_words(seed, steps, noise.example[noise.span], noise.position, noise.stream[noise.span])
@@ -85,7 +85,7 @@ def eager(ids: Tensor, noise: Noise, mask_id: int, seed: int, step: int) -> tupl
     return ids.masked_fill(masked, mask_id), noise.weight[noise.span].masked_fill(~masked, 0.0)
 
 
-def launch(ids: Tensor, noise: Noise, mask_id: int, seed: int, step: int) -> Masked:
+def launch(ids: Tensor, noise: MaskSpec, mask_id: int, seed: int, step: int) -> Masked:
     """Do what `eager` and then `select` do, with the Triton kernel."""
     from dstrain.kernels.masking_triton import BLOCK, WARPS, mask_kernel  # triton is absent from CPU installs
 
@@ -100,7 +100,7 @@ def launch(ids: Tensor, noise: Noise, mask_id: int, seed: int, step: int) -> Mas
 def self_check(device: torch.device) -> None:
     """Raise unless `launch` on this device gives exactly what `eager` and `select` give on the CPU."""
     tokens, spans = torch.arange(2500), torch.arange(5)
-    noise = Noise(
+    noise = MaskSpec(
         maskable=tokens % 7 > 0,
         position=tokens % 500,
         span=tokens // 500,
@@ -109,7 +109,7 @@ def self_check(device: torch.device) -> None:
         threshold=spans * RANGE // 4,
         weight=spans + 0.5,
     )
-    on_device = Noise(*(part.to(device) for part in noise))
+    on_device = MaskSpec(*(part.to(device) for part in noise))
     results = launch(tokens.to(device), on_device, mask_id=3, seed=11, step=12)
     expected = select(*eager(tokens, noise, mask_id=3, seed=11, step=12))
     torch.testing.assert_close(results, expected, rtol=0, atol=0, check_device=False)

@@ -28,7 +28,7 @@ def mask_kernel(  # type: ignore[no-untyped-def]
     step,
     BLOCK: tl.constexpr,
 ):
-    """Mask `count` tokens. The pointers are the ids, the fields of `Noise`, then those of `Masked`."""
+    """Mask `count` tokens. The pointers are the ids, the fields of `MaskSpec`, then those of `Masked`."""
     # One program walks all blocks, which keeps the scored positions in order.
     start = tl.zeros((), tl.int32)
     found = tl.zeros((), tl.int32)

@@ -192,7 +192,7 @@ class Method(ABC):
         return self.terms(examples)
 
     def prepare_batches(self, batches: Sequence[MicroBatch], device: torch.device) -> None:  # noqa: B027
-        """Precompute what `loss` needs for all of this rank's micro-batches of a step.
+        """Precompute what `loss` needs for this rank's micro-batches of a step, and keep it on the method.
 
         Values that the host must read from the device, such as which positions are masked, then cost one
         synchronisation for each step rather than one for each micro-batch.
@@ -287,9 +287,7 @@ class Method(ABC):
         return self.needs_hvp
 
     def start(self, context: MethodContext) -> None:  # noqa: B027
-        """Receive the `MethodContext`, after the weights are sharded and before `load_state`.
-
-        The trainer calls this hook only if `needs_hvp` is true.
+        """Receive the `MethodContext`, only if `needs_hvp`: after sharding, and before `load_state`.
 
         Args:
             context: The `ShardedHvp`, the ranks, the seed and a function that makes micro-batches.
@@ -309,7 +307,7 @@ class Method(ABC):
 
     @property
     def period(self) -> int:
-        """The interval in steps at which `before_step` does its work. Rehearsals and `bench` cover one."""
+        """The steps between two in which `before_step` works. `bench` and `plan` measure such a step too."""
         return 1
 
     def extra_memory(self, sizes: Sizes) -> dict[str, int]:
@@ -324,7 +322,7 @@ class Method(ABC):
         return {}
 
     def output_loss(self) -> "Method | None":
-        """Provide the loss that `validation.probes` measures.
+        """Return another `Method`, whose loss `validation.probes` measures.
 
         Returns:
             A method whose loss is the mean over examples of each response's loss. The default is None, which

@@ -8,7 +8,7 @@ from statistics import fmean
 
 from dstrain.config.schema import Config
 from dstrain.data.batches import MicroBatch
-from dstrain.data.packing import balance
+from dstrain.data.bin_packing import balance
 from dstrain.data.tokens import Tokens
 from dstrain.planning.synthetic import SyntheticLengths, synthetic_spec
 from dstrain.training.spec import RunSpec, build_run_spec

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from dstrain.data.batches import MicroBatch
+from dstrain.data.bin_packing import balance
 from dstrain.data.corpus import Corpus, Portion
-from dstrain.data.packing import balance
 from dstrain.models.attention.packing import Packing
 from dstrain.training.spec import RunSpec
 

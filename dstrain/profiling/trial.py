@@ -50,9 +50,9 @@ class TrialRunner:
         self._loop, train_module = loop, loop.train_module
         self._stopwatch = Stopwatch(train_module.ranks.device)
         self._flops = FlopCounter(train_module.method, train_module.network)
-        if train_module.train.compile:  # the hooks would be compiled into the layers
+        if train_module.config.compile:  # the hooks would be compiled into the layers
             self._flops.stop_watching()
-        for name, phase in (("run", "forward"), ("backward", "backward"), ("step", "optimiser")):
+        for name, phase in (("forward", "forward"), ("backward", "backward"), ("step", "optimiser")):
             setattr(
                 train_module.engine, name, self._stopwatch.watching(phase, getattr(train_module.engine, name))
             )
@@ -92,8 +92,8 @@ class TrialRunner:
         self._loop.train_module.engine.close()
 
     def _resize(self, micro_batch_tokens: int) -> None:
-        train = self._loop.train_module.train.model_copy(update={"micro_batch_tokens": micro_batch_tokens})
-        self._loop.train_module = replace(self._loop.train_module, train=train)
+        config = self._loop.train_module.config.model_copy(update={"micro_batch_tokens": micro_batch_tokens})
+        self._loop.train_module = replace(self._loop.train_module, config=config)
 
     def _step(self, step: int) -> "_Step":
         loop = self._loop
@@ -112,12 +112,12 @@ class TrialRunner:
 
     def _operations(self, batches: list[MicroBatch]) -> float:
         train_module = self._loop.train_module
-        if not train_module.train.compile:
+        if not train_module.config.compile:
             return self._flops.collect(batches)
         flops = FlopCounter(train_module.method, train_module.network)
         with torch.compiler.set_stance("force_eager"):  # forward passes of its own, which are not timed
             for batch in batches:
-                train_module.engine.run(partial(train_module.method.loss, train_module.network, batch))
+                train_module.engine.forward(partial(train_module.method.loss, train_module.network, batch))
         flops.stop_watching()
         self._stopwatch.collect()
         return flops.collect(batches)

@@ -51,18 +51,18 @@ class Saver:
         self._failures = 0
         self._lead, self._save_seconds = SignalLeadTime(), 0.0
 
-    def clock_due(self) -> bool:
+    def timer_due(self) -> bool:
         """Whether `checkpoint.every_minutes` have passed since the last save began, by this rank's clock."""
         minutes = self._config.every_minutes
         return minutes is not None and time.monotonic() - self._last_save >= 60 * minutes
 
-    def after_step(self, metrics: Metrics, *, clock_due: bool, final: bool) -> None:
-        """Start a save if one is due: by step count, by the clock, for a best loss or on leaving the loop.
+    def after_step(self, metrics: Metrics, *, timer_due: bool, final: bool) -> None:
+        """Start a save if one is due: by step count, by the timer, for a best loss or at the final step.
 
         Args:
             metrics: The metrics of the step that has just ended.
-            clock_due: Whether `clock_due` was true on any rank. All ranks must pass the same value.
-            leaving: Whether the loop ends after this step. The call then waits for the save: on rank 0 it
+            timer_due: Whether `timer_due` was true on any rank. All ranks must pass the same value.
+            final: Whether the loop ends after this step. The call then waits for the save: on rank 0 it
                 returns once the checkpoint is committed, and raises if the save failed.
         """
         step, valid_loss = metrics["step"], metrics.get("valid_loss", math.nan)
@@ -74,7 +74,7 @@ class Saver:
         on_step = any(
             every and step % every == 0 for every in (self._config.every_steps, self._config.keep_every)
         )
-        if final or clock_due or is_best or on_step:
+        if final or timer_due or is_best or on_step:
             self.wait()
             self._start(step, copy=not final)
         if final or self._writer.finished:

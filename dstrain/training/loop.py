@@ -32,7 +32,7 @@ class AgreedFlags(NamedTuple):
     """
 
     signal: signal.Signals | None
-    save_due: bool
+    timer_due: bool
     """Whether `checkpoint.every_minutes` have passed since the last save."""
 
 
@@ -62,7 +62,7 @@ class Loop:
             self.reporter.step(metrics)
             self.stop_if_diverged(metrics)
             final = step == last or agreed.signal is not None
-            self.saver.after_step(metrics, clock_due=agreed.save_due, final=final)
+            self.saver.after_step(metrics, timer_due=agreed.timer_due, final=final)
             if final:
                 break
         return LoopResult(step, agreed.signal)
@@ -80,9 +80,9 @@ class Loop:
         grad_norm = self.train_module.engine.step(lr)
 
         ranks = self.train_module.ranks
-        flags = [*(number in ranks.signals.received for number in _SIGNALS), self.saver.clock_due()]
+        flags = [*(number in ranks.signals.received for number in _SIGNALS), self.saver.timer_due()]
         totals = ranks.sum([*shares.values(), *flags])
-        *signalled, save_due = totals[len(shares) :]
+        *signalled, timer_due = totals[len(shares) :]
         received = next((number for number, count in zip(_SIGNALS, signalled, strict=True) if count), None)
 
         tokens = sum(map(len, examples))
@@ -91,7 +91,7 @@ class Loop:
         metrics["tokens_per_s"] = tokens / (time.perf_counter() - started)
         if grad_norm is None:
             metrics["skipped"] = True
-        return metrics, AgreedFlags(received, save_due > 0)
+        return metrics, AgreedFlags(received, timer_due > 0)
 
     def validation_due(self, step: int, signalled: bool) -> bool:
         """Whether to validate after `step`. If `signalled` by a signal, only after the run's last step."""

@@ -31,7 +31,7 @@ class TrainModule:
     method: Method
     network: Network
     engine: Engine
-    train: TrainConfig
+    config: TrainConfig
     ranks: Ranks
 
     def accumulate(self, examples: Sequence[Tokens], step: int) -> dict[str, Tensor]:
@@ -42,7 +42,7 @@ class TrainModule:
                 of all ranks sum to the step's losses.
         """
         self._set_training(True)
-        terms = self.method.terms_at(examples, self.train.seed, step)
+        terms = self.method.terms_at(examples, self.config.seed, step)
         shares = []
         for index, batch in enumerate(self._prepared_batches(examples, step)):
             self._seed_dropout(step, index)
@@ -58,7 +58,7 @@ class TrainModule:
         A method's random noise is that of step 0, so repeated measurements are comparable.
         """
         self._set_training(False)
-        terms = self.method.terms_at(examples, self.train.seed, step=0)
+        terms = self.method.terms_at(examples, self.config.seed, step=0)
         share = _total([self._losses(batch, terms) for batch in self._prepared_batches(examples, step=0)])
         return dict(zip(share, self.ranks.sum(list(share.values())), strict=True))
 
@@ -69,8 +69,8 @@ class TrainModule:
         Every rank decodes every prompt, so all run the same all-gathers however long the responses are.
         """
         self._set_training(False)
-        request = Request(examples, range(len(examples)), decoding, self.train.micro_batch_tokens)
-        generations = self.engine.run(partial(self.method.generate, self.network, request))
+        request = Request(examples, range(len(examples)), decoding, self.config.micro_batch_tokens)
+        generations = self.engine.forward(partial(self.method.generate, self.network, request))
         self.ranks.watchdog.progress()
         return [generation.text for generation in generations]
 
@@ -79,11 +79,11 @@ class TrainModule:
         return micro_batches(
             examples,
             self.method.cost,
-            seed=self.train.seed,
+            seed=self.config.seed,
             step=step,
             rank=self.ranks.rank,
             ranks=self.ranks.size,
-            budget=self.train.micro_batch_tokens,
+            budget=self.config.micro_batch_tokens,
         )
 
     def state(self) -> tuple[Snapshot, dict[str, Tensor]]:
@@ -101,7 +101,7 @@ class TrainModule:
 
     def _losses(self, batch: MicroBatch, terms: dict[str, Term]) -> dict[str, Tensor]:
         """Run one forward pass, and return the micro-batch's share of each loss. A filler's share is 0."""
-        sums = self.engine.run(partial(self.method.loss, self.network, batch))
+        sums = self.engine.forward(partial(self.method.loss, self.network, batch))
         self.ranks.watchdog.progress()
         shares = {
             name: sums[name] * (0.0 if batch.filler else 1 / term.divisor) for name, term in terms.items()
@@ -111,7 +111,7 @@ class TrainModule:
 
     def _seed_dropout(self, step: int, micro_batch: int) -> None:
         """Seed PyTorch from the position in the run, so that a resume needs no saved generator state."""
-        key = f"{self.train.seed} {step} {self.ranks.rank} {micro_batch}"
+        key = f"{self.config.seed} {step} {self.ranks.rank} {micro_batch}"
         torch.manual_seed(xxhash.xxh32_intdigest(key.encode()))
 
     def _set_training(self, training: bool) -> None:

@@ -14,7 +14,7 @@ words = st.integers(0, RANGE - 1)
 def random_noise(lengths, seed=0):
     generator = torch.Generator().manual_seed(seed)
     spans, tokens = len(lengths), sum(lengths)
-    noise = masking.Noise(
+    noise = masking.MaskSpec(
         maskable=torch.rand(tokens, generator=generator) < 0.8,
         position=torch.cat([torch.arange(length) for length in lengths]),
         span=torch.arange(spans).repeat_interleave(torch.tensor(lengths)),
@@ -28,7 +28,7 @@ def random_noise(lengths, seed=0):
 
 def run(path, device, ids, noise, *keys):
     results = getattr(masking, path)(
-        ids.to(device), masking.Noise(*(part.to(device) for part in noise)), *keys
+        ids.to(device), masking.MaskSpec(*(part.to(device) for part in noise)), *keys
     )
     return [result.cpu() for result in results]
 

@@ -106,7 +106,7 @@ def waits(ranks, config):
 
         return run
 
-    engine.run, engine.backward = watched(engine.run), watched(engine.backward)
+    engine.forward, engine.backward = watched(engine.forward), watched(engine.backward)
     with counted() as step:
         loop.take_step(3)
     engine.close()

@@ -88,7 +88,7 @@ def test_each_phase_gets_its_own_time_and_the_warm_up_gets_none(bench, make_conf
     def lasting(seconds, work):
         return lambda *arguments: spent.append(seconds) or work(*arguments)
 
-    for name, seconds in (("run", 10), ("backward", 20), ("step", 7.5)):
+    for name, seconds in (("forward", 10), ("backward", 20), ("step", 7.5)):
         monkeypatch.setattr(Engine, name, lasting(seconds, getattr(Engine, name)))
     monkeypatch.setattr(Diffusion, "before_step", lambda self, examples, step: spent.append(step) or {})
 
@@ -132,7 +132,7 @@ def test_out_of_memory_ends_a_sweep_or_gets_advice(bench, make_config, monkeypat
     accumulate = TrainModule.accumulate
 
     def within_memory(train_module, examples, step):
-        if train_module.train.micro_batch_tokens > 50:
+        if train_module.config.micro_batch_tokens > 50:
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return accumulate(train_module, examples, step)
 

@@ -88,6 +88,6 @@ def test_of_jobs_that_start_together_one_wins(tmp_path):
             for job in range(8)
         ]
         assert sorted(type(claim.exception()).__name__ for claim in claims) == [
-            *["InUse"] * 7,
             "NoneType",
+            *["RunLocked"] * 7,
         ]

@@ -118,7 +118,7 @@ class Diffusion(MaskedMethod):
         prompt_states, states = network.encode_together(alone, denoising)
         return states, network.heads["length"](prompt_states, packing=alone.packing)
 
-    def _hides_length(self, example: Tokens) -> bool:
-        """Return False only where the prompt may have been cut to fewer tokens than the length head reads."""
+    def _trains_length(self, example: Tokens) -> bool:
+        """A cut prompt also trains the length head, if it is still longer than what that head reads."""
         view = length_head_view(self.max_length)
-        return super()._hides_length(example) or example.count(Role.PROMPT) >= view
+        return super()._trains_length(example) or example.count(Role.PROMPT) >= view

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from dstrain.data.batches import MicroBatch
 from dstrain.distributed.devices import to_device
-from dstrain.kernels.masking import Noise, mask_and_select
+from dstrain.kernels.masking import MaskSpec, mask_and_select
 from dstrain.kernels.philox import RANGE, random_uniform
 from dstrain.methods.diffusion.settings import DiffusionSettings
 from dstrain.methods.masked.streams import Stream
@@ -36,7 +36,7 @@ class Views:
 
     ids: Tensor
     packing: Packing
-    noise: Noise
+    noise: MaskSpec
     smoothing_weight: Tensor
     """[spans]: the weight of a masked token's label-smoothing term."""
 
@@ -68,15 +68,15 @@ def add_noise(
     for batch in batches:
         views = draw_views(batch, settings, device)
         ids, *noise = (to_device(part, place) for part in (views.ids, *views.noise))
-        masked = mask_and_select(ids, Noise(*noise), mask_id, batch.seed, batch.step)
+        masked = mask_and_select(ids, MaskSpec(*noise), mask_id, batch.seed, batch.step)
         smoothing = to_device(views.smoothing_weight[views.noise.span], place) * (masked.weights != 0)
-        drawn.append((views.packing, masked, (ids, masked.weights, smoothing)))
-    counts = torch.stack([masked.scored_count for _, masked, _ in drawn]).tolist()
+        drawn.append((views.packing, masked, ids, smoothing))
+    counts = torch.stack([masked.scored_count for _, masked, _, _ in drawn]).tolist()
     noised = []
-    for (packing, masked, labels), count in zip(drawn, counts, strict=True):
+    for (packing, masked, targets, smoothing), count in zip(drawn, counts, strict=True):
         scored = masked.scored[: max(count, 1)]  # the head must run on every rank, if only at zero weight
-        chosen = (part.to(device) for part in (scored, *(label[scored] for label in labels)))
-        noised.append(NoisedBatch(masked.noised.to(device), packing, *chosen))
+        per_token = scored, targets[scored], masked.weights[scored], smoothing[scored]
+        noised.append(NoisedBatch(masked.noised.to(device), packing, *(x.to(device) for x in per_token)))
     return noised
 
 
@@ -90,7 +90,7 @@ def draw_views(batch: MicroBatch, settings: DiffusionSettings, device: torch.dev
     slots = torch.tensor(batch.slots)
 
     draws = random_uniform(batch.seed, batch.step, slots, torch.arange(settings.views)[:, None], Stream.TIME)
-    rate, weight, smoothing_weight = _levels(draws.sort(dim=0, descending=True).values, settings)
+    rate, weight, smoothing_weight = _rates_and_weights(draws.sort(dim=0, descending=True).values, settings)
     if settings.weighting != "1/t":
         maskable_count = torch.tensor([int(example.answer.sum()) for example in batch.examples])
         weight, smoothing_weight = weight / maskable_count, smoothing_weight / maskable_count
@@ -99,7 +99,7 @@ def draw_views(batch: MicroBatch, settings: DiffusionSettings, device: torch.dev
     stream = torch.full_like(rate, Stream.MASKS, dtype=torch.int64)
     stream[1:][rate[1:] == rate[:1]] = Stream.FRESH_MASKS
 
-    noise = Noise(
+    noise = MaskSpec(
         maskable=torch.from_numpy(np.concatenate([example.answer for example in examples])),
         position=torch.from_numpy(packing.position),
         span=torch.from_numpy(packing.span),
@@ -112,7 +112,7 @@ def draw_views(batch: MicroBatch, settings: DiffusionSettings, device: torch.dev
     return Views(ids, packing, noise, smoothing_weight.float().flatten())
 
 
-def _levels(draws: Tensor, settings: DiffusionSettings) -> tuple[Tensor, Tensor, Tensor]:
+def _rates_and_weights(draws: Tensor, settings: DiffusionSettings) -> tuple[Tensor, Tensor, Tensor]:
     """Turn uniform draws, [views, examples], into mask rates, loss weights and label-smoothing weights."""
     if settings.weighting == "1/t":
         rate = LEAST_TIME + (1 - LEAST_TIME) * draws

@@ -10,8 +10,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from dstrain.data.bin_packing import runs_within
 from dstrain.data.example import Example
-from dstrain.data.packing import runs_within
 from dstrain.data.tokens import Role, Tokens
 from dstrain.distributed.devices import to_device
 from dstrain.errors import UserError
@@ -64,7 +64,7 @@ class MaskedMethod(Method):
 
     @abstractmethod
     def read(self, network: MaskedNetwork, examples: Sequence[Tokens]) -> Prompts:
-        """Prepare the examples' prompts for decoding responses of any length."""
+        """Prepare the examples' prompts for the length head, and for decoding responses of any length."""
 
     @property
     def room(self) -> int:
@@ -105,15 +105,15 @@ class MaskedMethod(Method):
 
     def _length_term(self, examples: Sequence[Tokens]) -> dict[str, Term]:
         weight = self.settings.length_weight
-        return {"length": Term(max(1, sum(map(self._hides_length, examples))), weight)} if weight else {}
+        return {"length": Term(max(1, sum(map(self._trains_length, examples))), weight)} if weight else {}
 
     def _length_loss(self, logits: Tensor, examples: Sequence[Tokens], classes: Any) -> Tensor:
-        """Sum the length head's cross-entropy over the examples for which `_hides_length` is true."""
-        targets = np.where(list(map(self._hides_length, examples)), classes, -100)  # which the loss ignores
+        """Sum the length head's cross-entropy over the examples for which `_trains_length` is true."""
+        targets = np.where(list(map(self._trains_length, examples)), classes, -100)  # which the loss ignores
         return F.cross_entropy(logits, to_device(targets, logits.device), reduction="sum")
 
-    def _hides_length(self, example: Tokens) -> bool:
-        """Return False where the prompt may have been cut to fit, which reveals the response's length."""
+    def _trains_length(self, example: Tokens) -> bool:
+        """Whether the example trains the length head. A prompt that was cut to fit reveals the answer."""
         return len(example) < self.max_length
 
     def _likelihoods(self, network: MaskedNetwork, examples: list[Tokens]) -> Iterator[tuple[float, int]]:

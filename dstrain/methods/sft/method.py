@@ -10,10 +10,10 @@ from torch import Tensor
 from dstrain.config.data import DataConfig
 from dstrain.config.instructions import Instructions
 from dstrain.data.batches import MicroBatch
+from dstrain.data.bin_packing import runs_within
 from dstrain.data.corpus import Corpus, load_corpora
 from dstrain.data.example import Example
 from dstrain.data.instructions import InstructedLayout, Prompter, shortened
-from dstrain.data.packing import runs_within
 from dstrain.data.tokens import Role, Tokens
 from dstrain.distributed.devices import to_device
 from dstrain.errors import UserError

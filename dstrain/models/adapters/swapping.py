@@ -39,9 +39,8 @@ class AdapterSlot:
     def _put_bottlenecks(self, adapter: Bottlenecks) -> None:
         for layer, bottleneck in new_bottlenecks(self._model, adapter.config).items():
             values = strip_prefix(f"{layer}.bottleneck.", adapter.tensors)
-            bottleneck.load_state_dict(
-                {name: self._read(values, name) for name in values.shapes}, assign=True
-            )
+            state = {name: self._read(values, name) for name in values.shapes}
+            bottleneck.load_state_dict(state, assign=True)
             self._hook(layer, partial(_through, bottleneck.requires_grad_(False)))
         for name, norm in self._model.named_parameters():
             if name in adapter.tensors.shapes:

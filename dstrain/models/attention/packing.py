@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dstrain.data.packing import fill_rows
+from dstrain.data.bin_packing import fill_rows
 from dstrain.distributed.devices import to_device
 from dstrain.models.attention.patterns import AttentionPattern
 

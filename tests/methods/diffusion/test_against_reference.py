@@ -29,7 +29,8 @@ CASES = {
     ],
     **{
         model_type: [f"model.name={{{model_type}}}", "train.micro_batch_tokens=60"]
-        for model_type in tiny.MASKED_TYPES[1:]
+        for model_type in tiny.MASKED_TYPES
+        if model_type != "xlm-roberta"  # the model of every other variant
     },
 }
 

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from functools import cache
 
@@ -109,7 +110,8 @@ def test_a_new_adapter_is_on_attention_and_changes_nothing(make_config, masked_m
     config = make_config(tmp_path, *LORA, f"model.name={masked_model(model_type)}")
     meta_model = base_meta_model(config, build_run_spec(config).method, base_files(config.model))
     trained = [name for name, weight in meta_model.network.model.named_parameters() if weight.requires_grad]
-    assert {name.split(".")[-4] for name in trained} in ({"query", "value"}, {"Wqkv"})
+    assert all(re.search(r"\.(attention|attn)\.(self\.)?(q|v|Wqkv)\w*\.lora_", name) for name in trained)
+    assert len(trained) == 2 * 2 * (1 if "qkv" in trained[0] else 2)  # layers × factors × matrices
     network = meta_model.replica(torch.device("cpu"), torch.float32)
     torch.testing.assert_close(logits(network.model), logits(stock(config.model.name)))
 

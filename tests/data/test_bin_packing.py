@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dstrain.data.batches import micro_batches
-from dstrain.data.packing import balance, fill_rows, runs_within
+from dstrain.data.bin_packing import balance, fill_rows, runs_within
 from dstrain.data.tokens import Role, Tokens
 
 costs = st.lists(st.integers(1, 60), min_size=1, max_size=80)
