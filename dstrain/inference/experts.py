@@ -121,8 +121,7 @@ class Experts:
     def _load(self, folder: Path) -> Model:
         expert = StoredModel.named(str(folder))
         is_trimmed = expert.info and expert.info.kept_ids
-        hook = method_class(expert.info.method["name"] if expert.info else "sft").prepare_network
-        if not expert.adapter or is_trimmed or saved_heads(folder) or hook is not Method.prepare_network:
+        if not expert.adapter or is_trimmed or saved_heads(folder) or _changes_network(expert):
             return load_folder(expert.name, self._device, self._dtype)
         network, slot = self._base
         expert.adapter.check_fit(network.model, expert.name)
@@ -157,3 +156,10 @@ class Experts:
             )
             self._methods[key] = method_of(own)
         return self._methods[key]
+
+
+def _changes_network(expert: StoredModel) -> bool:
+    """Whether the expert's method overrides `prepare_network`, which must not touch the shared base."""
+    if expert.info is None:
+        return False
+    return method_class(expert.info.method["name"]).prepare_network is not Method.prepare_network
