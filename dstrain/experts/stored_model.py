@@ -139,6 +139,7 @@ def check_alike(name: str, weights: TensorSource, other_name: str, other: Tensor
 
 
 def base_for_library(library: Library, stored: StoredModel, base: str | None) -> PretrainedBase:
+    """Open the base model of a new expert: `base` if given, else the library's, else the expert's own."""
     if base:
         return PretrainedBase.named(base)
     if library.exists():

@@ -307,7 +307,7 @@ class Method(ABC):
 
     @property
     def period(self) -> int:
-        """The steps between two in which `before_step` works. `bench` and `plan` measure such a step too."""
+        """`before_step` does its work once in this many steps. `bench` and `plan` include such a step."""
         return 1
 
     def extra_memory(self, sizes: Sizes) -> dict[str, int]:

@@ -113,7 +113,7 @@ class MaskedMethod(Method):
         return F.cross_entropy(logits, to_device(targets, logits.device), reduction="sum")
 
     def _trains_length(self, example: Tokens) -> bool:
-        """Whether the example trains the length head. A prompt that was cut to fit reveals the answer."""
+        """Whether the example trains the length head. A prompt cut to fit reveals its response's length."""
         return len(example) < self.max_length
 
     def _likelihoods(self, network: MaskedNetwork, examples: list[Tokens]) -> Iterator[tuple[float, int]]:
