@@ -79,6 +79,8 @@ class Example:
     """The row's location, for messages, such as `train.jsonl, line 7`."""
     row: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """The row as the user wrote it."""
+    is_text: bool = False
+    """Whether the row is plain text, which `response` holds. It has no prompt, and gets no template."""
 
     @property
     def full_prompt(self) -> str:

@@ -12,13 +12,27 @@ import xxhash
 class Tokenizer:
     """A wrapper of a transformers tokenizer that encodes special tokens in users' text as plain text.
 
-    The wrapped tokenizer, `stock`, is left unchanged. It supplies the special ids and is what gets exported.
+    The wrapped tokenizer, `stock`, supplies the special ids and is what gets exported.
     """
 
     def __init__(self, stock: Any) -> None:
         self.stock = stock
-        added = stock.added_tokens_decoder.items()
-        self.special_ids = frozenset({*stock.all_special_ids, *(i for i, token in added if token.special)})
+
+    @staticmethod
+    def supports(stock: Any) -> bool:
+        """Return whether a transformers tokenizer can be wrapped."""
+        return hasattr(stock, "backend_tokenizer")
+
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        """The ids of the special tokens."""
+        added = self.stock.added_tokens_decoder.items()
+        return frozenset({*self.stock.all_special_ids, *(i for i, token in added if token.special)})
+
+    def set_mask_token(self, token: str) -> None:
+        """Make `token` the mask token, here and in an export. A new token gets the first free id."""
+        self.stock.add_special_tokens({"mask_token": token})
+        self.__dict__ = {"stock": self.stock}  # all that was cached is out of date
 
     @cached_property
     def fingerprint(self) -> str:

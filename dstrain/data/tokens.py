@@ -21,6 +21,8 @@ class Role(IntEnum):
     """The response's text, which is scored."""
     END = 3
     """The token that ends a response, which is scored with the response."""
+    PADDING = 4
+    """A further end token that fills a diffusion model's canvas or block, and is scored too."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Tokens:
 
     @property
     def answer(self) -> np.ndarray:
-        """A boolean mask that is true for the `RESPONSE` and `END` tokens."""
+        """A boolean mask that is true for the `RESPONSE`, `END` and `PADDING` tokens."""
         return self.roles >= Role.RESPONSE
 
     def without_first(self, count: int, role: Role) -> Self:

@@ -56,6 +56,10 @@ class Request:
     """The most tokens to put in one forward pass."""
     keep_steps: bool = False
     """Whether to fill `Generation.steps`."""
+    on_step: Callable[[int, str], None] | None = None
+    """A method may call this as it decodes, with an example's index in `examples` and its text so far."""
+    draws: int = 128
+    """The number of noised copies of a response from which to estimate its ELBO."""
 
 
 @dataclass(frozen=True)

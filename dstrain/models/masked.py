@@ -31,6 +31,8 @@ class EncoderPass(NamedTuple):
     """Whether the pass has gradients. False runs it under `torch.no_grad`."""
     wanted: Tensor | None = None
     """The positions whose hidden states to return, or None for all."""
+    positions: np.ndarray | None = None
+    """[tokens]: each token's position in its text, where that is not its index in its span."""
 
 
 def pack(spans: Sequence[np.ndarray], device: torch.device) -> tuple[Tensor, Packing]:
@@ -87,7 +89,8 @@ class MaskedNetwork(Network):
         if one.attention and self.pattern != FULL:
             raise UserError("This method has an attention of its own, so it cannot take an AttentionPattern.")
         base = self.model.base_model
-        positions = to_device(one.packing.position + self.architecture.first_position, self.device)[None]
+        in_text = one.packing.position if one.positions is None else one.positions
+        positions = to_device(in_text + self.architecture.first_position, self.device)[None]
         yield (hidden := self.model.get_input_embeddings()(self.vocabulary.rows(one.ids)[None]))
         rotary: Any = getattr(base, "rotary_emb", None)
         places = {} if rotary else {"position_ids": positions}

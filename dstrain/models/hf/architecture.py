@@ -10,6 +10,7 @@ from transformers.models.auto import modeling_auto
 
 from dstrain.data.tokenizer import Tokenizer
 from dstrain.errors import UserError, first_line
+from dstrain.models.hf.export_info import DiffusionInfo, read_export_info
 from dstrain.models.hf.hub import fetch_metadata, is_adapter, resolve_base_model
 from dstrain.models.hf.model_types import Family, model_type_of
 
@@ -26,6 +27,14 @@ class Architecture:
     """The transformers config. For an adapter, that of its base model."""
     tokenizer_folder: Path | None = None
     """For an adapter that has no tokenizer of its own: its base model's folder."""
+    resized: bool = False
+    """Whether the config may have more tokens or positions than the weight files, which then get more."""
+
+    @property
+    def diffusion(self) -> DiffusionInfo | None:
+        """How the model was trained, if it is known to be a diffusion model."""
+        values = getattr(self.config, "diffusion", None)
+        return DiffusionInfo.model_validate(values) if values else None
 
     @property
     def family(self) -> Family:
@@ -76,7 +85,7 @@ class Architecture:
             )
         except Exception as error:  # the tokenizers library raises plain Exception
             raise UserError(f"Cannot load the tokenizer of {self.name}: {first_line(error)}") from None
-        if not hasattr(stock, "backend_tokenizer"):
+        if not Tokenizer.supports(stock):
             raise UserError(f"The tokenizer of {self.name} has no `tokenizers` backend, which dstrain needs.")
         tokenizer = Tokenizer(stock)
         # Without its files, transformers builds a tokenizer that knows only the special tokens.
@@ -113,9 +122,10 @@ def load_architecture(name: str, revision: str | None = None) -> Architecture:
     folder = fetch_metadata(name, revision)
     if is_adapter(folder):
         base = load_architecture(*resolve_base_model(name, revision))
-        return Architecture(
-            name, folder, base.config, None if any(folder.glob("tokenizer*")) else base.folder
-        )
+        if info := read_export_info(folder):
+            base.config.update(info.resized | info.model_dump(include={"diffusion"}, exclude_defaults=True))
+        tokenizer_folder = None if any(folder.glob("tokenizer*")) else base.folder
+        return Architecture(name, folder, base.config, tokenizer_folder, resized=bool(info and info.resized))
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # configs validate themselves with errors of many types

@@ -2,14 +2,33 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from dstrain.errors import UserError, first_line
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 EXPORT_INFO = "dstrain.json"
+
+
+class DiffusionInfo(BaseModel):
+    """What a sampler must know of a diffusion model. A model's config holds it under the key `diffusion`."""
+
+    objective: Literal["length_head", "canvas", "block"]
+    """What decides a response's length: a head, or end tokens under full or under block attention."""
+    mask_token_id: int
+    """The token that stands for what is still to be written."""
+    shift: bool = False
+    """Whether token i is predicted from the hidden state at position i - 1."""
+    block_size: int | None = None
+    """The size of the attention's blocks, or None for full attention."""
+    canvas: int | None = None
+    """Training padded each response to a multiple of this, if that is known."""
+    end_token_ids: list[int] = []
+    """The tokens that end a response, if that is known."""
+    end_text: str | None = None
+    """Plain text with which the chat template ends a response."""
 
 
 class ExportInfo(BaseModel):
@@ -29,6 +48,10 @@ class ExportInfo(BaseModel):
     """For a merge of experts: each expert's name, and its weight in the merge."""
     training: dict[str, Any] | None = None
     """The data and the settings, for the model card."""
+    diffusion: DiffusionInfo | None = None
+    """For a diffusion model. Version 1 lacks it."""
+    resized: dict[str, int] = {}
+    """For an adapter: the sizes in its base model's config that training raised. Version 1 lacks it."""
 
 
 def read_export_info(folder: Path) -> ExportInfo | None:

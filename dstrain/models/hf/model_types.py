@@ -30,6 +30,8 @@ class ModelType:
     """Masked LMs: `layer.attention` adds its own residual, so the last layer can drop unscored positions."""
     feed_forward_width: str = "intermediate_size"
     """Masked LMs: the config's key for that width, which the length head copies."""
+    replaceable_attention: bool = True
+    """Masked LMs: a method can replace the attention, as `cmlm`, block diffusion and KV caches do."""
     positions_follow_pad: bool = False
     """Position ids start at `pad_token_id + 1`, not at 0."""
     weight_names: Mapping[str, str] = field(default_factory=dict)
