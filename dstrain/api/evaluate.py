@@ -34,18 +34,20 @@ def evaluate(
         data: The rows to score, each with a prompt and a response: a file, a glob, a folder, a Hub name or a
             `Source`.
         metrics: Any of `bleu`, `bleu_uncased`, `bleu_2`, `bleu_2_uncased`, `chrf`, `rouge_1`, `rouge_2`,
-            `rouge_l`, `exact_match`, `number_match`, `distinct_2`, `accuracy`, `accuracy_norm` and `loss`.
+            `rouge_l`, `exact_match`, `number_match`, `distinct_2`, `accuracy`, `accuracy_norm`, `loss` and
+            `elbo`.
         ranks: The number of local processes, each with a full copy of the model. By default one for each GPU.
             A single rank, or a loaded model, runs in this process. Under a launcher, leave it out.
         **options: The fields of `EvaluationSettings` (`limit`, `templates`, `shots`, `shots_from`,
             `shot_seed`, `instructions`, `per_task`, `per_category`, `all_experts`, `output`) and of
-            `Inference` (`decoding`, `precision`, `batch_tokens`, `keep_steps`, `route`, `queries`, `expert`).
+            `Inference` (`decoding`, `precision`, `batch_tokens`, `keep_steps`, `draws`, `route`, `queries`,
+            `expert`).
 
     Returns:
-        The scores, keyed by metric. `per_task` adds `tasks` and `task_mean`, and `per_category` adds
-        `categories` and `category_mean`. Several `templates` add `templates` and `spread`. `all_experts` adds
-        `experts`, `routes`, `retrieved`, `best_single`, `best_expert` and `oracle`. Under a launcher, ranks
-        other than 0 get an empty dict.
+        The scores, keyed by metric. `elbo` adds `elbo_stderr`. `per_task` adds `tasks` and `task_mean`, and
+        `per_category` adds `categories` and `category_mean`. Several `templates` add `templates` and
+        `spread`. `all_experts` adds `experts`, `routes`, `retrieved`, `best_single`, `best_expert` and
+        `oracle`. Under a launcher, ranks other than 0 get an empty dict.
 
     Example:
         >>> dstrain.evaluate("runs/de-en", "test.jsonl", ["exact_match"], decoding={"steps": 4}, limit=200)
@@ -75,7 +77,7 @@ def evaluate_predictions(
 
     Args:
         predictions: A file that `dstrain.generate` or `dstrain.evaluate` wrote, or a `Source` for it.
-        metrics: Metric names, as for `dstrain.evaluate`. `loss`, `accuracy` and `accuracy_norm` need a file
+        metrics: Metric names, as for `dstrain.evaluate`. `loss`, `elbo` and the accuracies need a file
             that `dstrain.evaluate` wrote with those metrics, since they read saved likelihoods.
         limit: Score only this many rows, from the start.
         per_task: Add each task's scores as `tasks`, and their mean as `task_mean`.

@@ -1,12 +1,16 @@
-"""Generate responses to the prompts in a file, or to one prompt."""
+"""Generate responses to the prompts in a file, or to one prompt, or fill in a text's gaps."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from dstrain.config.data import Source, as_source
 from dstrain.data.example import Example
+from dstrain.errors import UserError
+from dstrain.inference.model import Model, as_diffusion
 from dstrain.inference.predictions import answer_rows
 from dstrain.inference.replicas import Inference, Loaded, Replicas, run_on_replicas
+from dstrain.methods.base import Method
 
 
 def generate(
@@ -66,3 +70,31 @@ def generate_one(model: str | Path | Loaded, prompt: str, **inference: Any) -> d
     replica = Replicas(model if isinstance(model, Loaded) else str(model), Inference.parse(inference))
     [answer] = replica.answer([Example(prompt)], ["prediction"])
     return answer.model_dump()
+
+
+def infill_one(model: str | Path | Loaded, parts: Sequence[str | int], **inference: Any) -> str:
+    """Fill in one text's gaps in this process, as `dstrain generate --prefix` does.
+
+    Args:
+        model: A diffusion model: an exported folder, an adapter, a run folder, a Hub name, or a model from
+            `dstrain.load`.
+        parts: The given texts, and each gap's number of tokens.
+        **inference: The fields of `Inference`: `decoding`, `precision` and `batch_tokens`.
+
+    Returns:
+        The whole text.
+
+    Example:
+        >>> from dstrain.api.generate import infill_one
+        >>> infill_one("runs/de-en", ["Hund", 1, "Katze"]).endswith("Katze")
+        True
+    """
+    options = Inference.parse(inference)
+
+    def check(method: Method) -> None:
+        as_diffusion(method, "Infilling").infill_decoding([parts], options.decoding)
+
+    loaded = Replicas(model if isinstance(model, Loaded) else str(model), options, check=check).loaded
+    if not isinstance(loaded, Model):
+        raise UserError("Infilling is for diffusion models, and a library of experts holds none.")
+    return loaded.infill([parts], batch_tokens=options.batch_tokens, **options.decoding)[0]

@@ -11,7 +11,7 @@ from dstrain.errors import UserError
 
 _METRICS_HELP = (
     "With commas between them: bleu, bleu_uncased, bleu_2, bleu_2_uncased, chrf, rouge_1, rouge_2, rouge_l, "
-    "exact_match, number_match, distinct_2, accuracy, accuracy_norm, loss."
+    "exact_match, number_match, distinct_2, accuracy, accuracy_norm, loss, elbo."
 )
 _INSTRUCTIONS_HELP = "What goes before a task's instance, such as positives=1 or definition=false."
 _TEMPLATE_HELP = (
@@ -29,6 +29,9 @@ def evaluate(
     data_options: options.DataOptions = None,
     metrics: Annotated[str, Option(help=_METRICS_HELP)] = "bleu,chrf",
     limit: Annotated[int | None, Option(min=1, help="Score only the first rows.")] = None,
+    draws: Annotated[
+        int | None, Option(min=1, help="Noised copies of a response, for its ELBO.  [default: 128]")
+    ] = None,
     per_task: Annotated[bool, Option("--per-task", help="Add each task's scores, and their mean.")] = False,
     per_category: Annotated[bool, Option("--per-category", help="Add each category's scores.")] = False,
     instructions: Annotated[
@@ -53,9 +56,10 @@ def evaluate(
     from dstrain.config.loading import parse_assignments
 
     names = [name.strip().lower() for name in metrics.split(",")]
-    for_a_model = [model, data, templates, instructions, shots, shots_from, output, all_experts]
+    for_a_model = [model, data, templates, instructions, shots, shots_from, output, all_experts, draws]
     for_a_model += [inference["decoding"], inference["expert"]]
     scoring: dict[str, Any] = {"limit": limit, "per_task": per_task, "per_category": per_category}
+    inference |= {"draws": draws} if draws else {}
     if model and data and not predictions:
         scores = evaluate(
             model,

@@ -10,7 +10,9 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SerializerFunctionWrapHandler,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
@@ -55,7 +57,13 @@ class MethodConfig(Settings):
     model_config = ConfigDict(extra="allow")
 
     name: str = "diffusion"
-    """A built-in method, or `package.module:Class`."""
+    """A built-in method, or `package.module:Class`. For a causal model it must be given."""
+
+    @model_serializer(mode="wrap")
+    def _without_default_name(self, serialise: SerializerFunctionWrapHandler) -> Any:
+        """Leave out a name that was not given, so that every rank and job can still tell."""
+        values = serialise(self)
+        return values if "name" in self.model_fields_set else {k: v for k, v in values.items() if k != "name"}
 
     @property
     def settings(self) -> dict[str, Any]:

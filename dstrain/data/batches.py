@@ -21,6 +21,8 @@ class MicroBatch:
     """The step's number, from 1. It is 0 in validation."""
     filler: bool = False
     """True if the rank has no data for this pass, and runs one example at zero weight to join collectives."""
+    step_size: int = 1
+    """The number of examples in the step, over all ranks."""
 
 
 def micro_batches(
@@ -60,5 +62,6 @@ def micro_batches(
     batches = []
     for bins in balance(costs, ranks, budget):
         slots = bins[rank] or [cheapest]
-        batches.append(MicroBatch([examples[slot] for slot in slots], slots, seed, step, not bins[rank]))
+        own = [examples[slot] for slot in slots]
+        batches.append(MicroBatch(own, slots, seed, step, not bins[rank], len(examples)))
     return batches

@@ -1,11 +1,12 @@
 """`Answer`, a model's output for one row, and the scoring of answers by text or by likelihood."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from statistics import fmean
 from typing import Any
 
-from pydantic import BaseModel, NonNegativeInt, ValidationError
+from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, ValidationError
 
 from dstrain.data.example import Example
 from dstrain.errors import UserError
@@ -13,6 +14,7 @@ from dstrain.evaluation import metrics
 
 Likelihood = tuple[float, NonNegativeInt]
 """A text's summed log-probability, and the number of tokens in that sum."""
+ELBO_ERROR = "elbo_stderr"
 
 
 class Answer(BaseModel):
@@ -27,6 +29,8 @@ class Answer(BaseModel):
     """The text after each decoding step."""
     response_likelihood: Likelihood | None = None
     """The likelihood of the row's own response, for `loss`."""
+    response_elbo: tuple[float, NonNegativeInt, NonNegativeFloat | None] | None = None
+    """For `elbo`: the bound on that likelihood, its number of tokens, and the estimate's variance if known."""
     choice_likelihoods: tuple[Likelihood, ...] = ()
     """The likelihood of each of the row's choices, for `accuracy` and `accuracy_norm`."""
     prompt_template: str | None = None
@@ -83,7 +87,24 @@ def _accuracy(answers: Sequence[Answer], examples: Sequence[Example], per_token:
 
 
 def _loss(answers: Sequence[Answer], examples: Sequence[Example]) -> float:
-    likelihoods = [answer.response_likelihood for answer in answers if answer.response_likelihood]
+    return _per_token(
+        [answer.response_likelihood for answer in answers if answer.response_likelihood], examples
+    )
+
+
+def _elbo(answers: Sequence[Answer], examples: Sequence[Example]) -> float:
+    return _per_token([answer.response_elbo[:2] for answer in answers if answer.response_elbo], examples)
+
+
+def _elbo_error(answers: Sequence[Answer]) -> dict[str, float]:
+    """Return the standard error that the random draws leave in `elbo`, unless a row had only one."""
+    elbos = [answer.response_elbo for answer in answers if answer.response_elbo]
+    variances = [variance for _, _, variance in elbos if variance is not None]
+    tokens = sum(count for _, count, _ in elbos)
+    return {ELBO_ERROR: math.sqrt(sum(variances)) / tokens} if len(variances) == len(elbos) else {}
+
+
+def _per_token(likelihoods: Sequence[Likelihood], examples: Sequence[Example]) -> float:
     if not (tokens := sum(count for _, count in likelihoods)):
         raise UserError(f"The responses from {examples[0].origin} on are all empty, so they have no loss.")
     return -sum(total for total, _ in likelihoods) / tokens
@@ -92,6 +113,7 @@ def _loss(answers: Sequence[Answer], examples: Sequence[Example]) -> float:
 BY_LIKELIHOOD: dict[str, tuple[str, Callable[[Sequence[Answer], Sequence[Example]], float]]] = {
     "accuracy": ("choice_likelihoods", _accuracy),
     "accuracy_norm": ("choice_likelihoods", partial(_accuracy, per_token=True)),
+    "elbo": ("response_elbo", _elbo),
     "loss": ("response_likelihood", _loss),
 }
 """The metrics that need likelihoods, not text: the `Answer` field that each reads, and its function."""
@@ -111,12 +133,14 @@ def required_fields(names: Sequence[str]) -> list[str]:
 def score(names: Iterable[str], answers: Sequence[Answer], examples: Sequence[Example]) -> dict[str, float]:
     """Compute the metrics `names` over one answer for each example.
 
-    `loss` is the mean negative log-likelihood of a token, in nats. All the others run from 0 to 100.
+    `loss` is the mean negative log-likelihood of a token, in nats, and `elbo` is a bound on it, which comes
+    with its standard error. All the others run from 0 to 100.
     """
     predictions = [answer.prediction or "" for answer in answers]
-    return {
+    scores = {
         name: BY_LIKELIHOOD[name][1](answers, examples)
         if name in BY_LIKELIHOOD
         else metrics.score([name], predictions, examples)[name]
         for name in names
     }
+    return scores | _elbo_error(answers) if "elbo" in scores else scores

@@ -1,5 +1,6 @@
 """The object that `evaluate` prints: scores over all rows, by prompt template, by task and by category."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from statistics import fmean, pstdev
@@ -8,7 +9,7 @@ from typing import Any
 from dstrain.data.example import Example
 from dstrain.data.rows.cells import is_blank, lookup
 from dstrain.errors import UserError
-from dstrain.evaluation.answers import Answer, score
+from dstrain.evaluation.answers import ELBO_ERROR, Answer, score
 
 Row = tuple[Answer, Example]
 Scores = dict[str, float]
@@ -81,7 +82,10 @@ def _grouped(rows: Sequence[Row], key: Callable[[Answer, Example], str]) -> dict
 
 
 def _mean(each: Collection[Scores]) -> Scores:
-    return {name: fmean(scores[name] for scores in each) for name in next(iter(each))}
+    means = {name: fmean(scores[name] for scores in each) for name in next(iter(each))}
+    if ELBO_ERROR in means:  # independent errors add in squares
+        means[ELBO_ERROR] = math.hypot(*(scores[ELBO_ERROR] for scores in each)) / len(each)
+    return means
 
 
 def _spread(values: list[float]) -> Scores:

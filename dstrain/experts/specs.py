@@ -71,7 +71,8 @@ def _check_model(config: Config) -> None:
 
 
 def _check_method(method: Method) -> None:
-    if method.architecture.family == "masked" or method.heads() or method.state():
+    architecture = method.architecture
+    if architecture.family == "masked" or architecture.diffusion or method.heads() or method.state():
         raise UserError("Experts are trained with method.name=sft, on a causal or a seq2seq model.")
 
 

@@ -3,14 +3,18 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from dstrain.evaluation.answers import required_fields
 from dstrain.evaluation.settings import EvaluationSettings
 from dstrain.evaluation.summary import Row, by_task, summarise
 from dstrain.experts.oracle import compare
+from dstrain.inference.model import as_diffusion
 from dstrain.inference.predictions import check_writable, write_rows
 from dstrain.inference.replicas import Replicas
+from dstrain.methods.base import Method
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +28,7 @@ def evaluate_rows(replicas: Replicas, values: dict[str, Any]) -> dict[str, Any]:
     settings.check(examples)
     if settings.output and replicas.is_main:
         check_writable(settings.output)
+    replicas = replace(replicas, check=partial(_check_method, settings.metrics, replicas.inference.decoding))
 
     def answered_by(experts: Sequence[str | None]) -> list[Row]:
         answers = replicas.answer(examples, required_fields(settings.metrics), experts)
@@ -42,6 +47,12 @@ def evaluate_rows(replicas: Replicas, values: dict[str, Any]) -> dict[str, Any]:
     if settings.output:
         write_rows(settings.output, [answer.to_row(example) for answer, example in rows])
     return summarise(settings.metrics, rows, settings.per_task, settings.per_category) | comparison
+
+
+def _check_method(metrics: Sequence[str], decoding: dict[str, Any], method: Method) -> None:
+    method.decoding(decoding)
+    if "elbo" in metrics and type(method).elbos is Method.elbos:
+        as_diffusion(method, "The metric elbo")
 
 
 def _score_all_experts(

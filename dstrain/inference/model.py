@@ -2,10 +2,10 @@
 
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import torch
 
@@ -15,7 +15,10 @@ from dstrain.distributed.devices import check_device, choose_precision, usable_g
 from dstrain.distributed.memory import keeping_freed_memory
 from dstrain.errors import UserError
 from dstrain.methods.base import Generation, Method, Request
-from dstrain.methods.registry import UNTUNED, create_method
+from dstrain.methods.diffusion.method import Diffusion
+from dstrain.methods.diffusion.passes import Denoiser
+from dstrain.methods.diffusion.writing import Gapped
+from dstrain.methods.registry import create_method, recorded_method, untuned_method
 from dstrain.models.adapters.bottleneck import Bottlenecks
 from dstrain.models.adapters.files import saved_adapter
 from dstrain.models.hf.architecture import Architecture, load_architecture
@@ -26,6 +29,9 @@ from dstrain.models.network import Network
 from dstrain.storage.tensors import DTYPES
 
 log = logging.getLogger(__name__)
+
+Check = Callable[[Method], object]
+"""Refuses a model by its method, before its weights load."""
 
 
 @dataclass(frozen=True)
@@ -47,9 +53,8 @@ class Model:
         Args:
             prompts: One text, or a sequence of texts or `Example` objects. An `Example` can also hold earlier
                 turns of a conversation.
-            **decoding: Settings that replace those in `method.decoding` of the model's run. Masked models
-                take `steps`, `schedule`, `length_beams`, `length` and `gold_length`. Causal and seq2seq
-                models take `max_new_tokens`, `beams`, `top_p` and `top_k`. All take `temperature` and `seed`.
+            **decoding: Settings that replace those in `method.decoding` of the model's run, such as `steps`,
+                `max_new_tokens` or `temperature`. Which there are depends on the method.
 
         Returns:
             One response for one text, and otherwise a list of responses in the prompts' order.
@@ -66,10 +71,54 @@ class Model:
         return [generation.text for generation in self.answer(request)]
 
     @torch.no_grad()
+    def infill(
+        self,
+        texts: Gapped | Sequence[Gapped],
+        *,
+        length: int | None = None,
+        batch_tokens: int = 4096,
+        **decoding: Any,
+    ) -> str | list[str]:
+        """Fill in gaps of fixed lengths with a diffusion model. A block model can only continue a prefix.
+
+        Args:
+            texts: A text in parts, or a sequence of those. A part is a given text, or a gap's number of tokens.
+            length: With this, each text is a pair of a prefix and a suffix, with so many tokens between them.
+            batch_tokens: The most tokens in one forward pass.
+            **decoding: Settings of the sampler, such as `steps`, `remasking` or `temperature`.
+
+        Returns:
+            The whole text, with its given parts as they came, or a list of those for a sequence of texts.
+
+        Example:
+            >>> text = dstrain.load("runs/de-en").infill(["Hund", 1, "Katze", 2])
+            >>> text.startswith("Hund") and "Katze" in text
+            True
+        """
+        is_one = any(isinstance(part, str | int) for part in texts)
+        several: list[Any] = [texts] if is_one else list(texts)
+        if length is not None:
+            if any(len(parts) != 2 for parts in several):
+                raise UserError("With a length, each text to fill in is a pair of a prefix and a suffix.")
+            several = [(prefix, length, suffix) for prefix, suffix in several]
+        method = as_diffusion(self.method, "Infilling")
+        settings = method.infill_decoding(several, decoding)
+        with keeping_freed_memory(self.network.device.type):
+            filled = method.infill(cast(Denoiser, self.network), several, settings, batch_tokens)
+        return filled[0] if is_one else filled
+
+    @torch.no_grad()
     def answer(self, request: Request) -> list[Generation]:
         """Run `Method.generate` on a `Request` without gradients, and return a `Generation` for each row."""
         with keeping_freed_memory(self.network.device.type):
             return self.method.generate(self.network, request)
+
+
+def as_diffusion(method: Method, purpose: str) -> Diffusion:
+    """Return the method, or raise `UserError` if it is not `diffusion`, which `purpose` needs."""
+    if not isinstance(method, Diffusion):
+        raise UserError(f"{purpose} is for diffusion models, and {method.architecture.name} is not one.")
+    return method
 
 
 def placement(device: str | torch.device | None, precision: str) -> tuple[torch.device, torch.dtype]:
@@ -81,10 +130,12 @@ def placement(device: str | torch.device | None, precision: str) -> tuple[torch.
     return place, DTYPES[choose_precision(precision, place)]
 
 
-def load_folder(name: str, device: torch.device, dtype: torch.dtype) -> Model:
+def load_folder(name: str, device: torch.device, dtype: torch.dtype, check: Check | None = None) -> Model:
     """Load an exported folder, an adapter or a Hub model, with all its weights on `device`."""
     architecture = load_architecture(name)
     info, method = read_export_info(architecture.folder), method_of(architecture)
+    if check:
+        check(method)
     files = open_weights(name)
     saved = saved_adapter(architecture.folder, name)
     if saved and info and info.base_fingerprint not in (None, files.fingerprint):
@@ -101,11 +152,10 @@ def load_folder(name: str, device: torch.device, dtype: torch.dtype) -> Model:
 def method_of(architecture: Architecture) -> Method:
     """Create the method that trained the model, or its family's default if dstrain did not train it."""
     if info := read_export_info(architecture.folder):
-        config = MethodConfig.parse(info.method)
-        refuse_untrusted_method(config.name, architecture.name)
-        method = create_method(config, architecture, info.max_length)
+        refuse_untrusted_method(MethodConfig.parse(info.method).name, architecture.name)
+        method = create_method(recorded_method(info.method), architecture, info.max_length)
     else:
-        method = create_method(MethodConfig.parse(UNTUNED[architecture.family]), architecture, None)
+        method = create_method(MethodConfig.parse(untuned_method(architecture)), architecture, None)
     _ = method.layout  # reads the tokenizer now: the folder may be a temporary one
     return method
 

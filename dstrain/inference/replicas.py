@@ -24,7 +24,7 @@ from dstrain.evaluation.answers import Answer
 from dstrain.evaluation.asking import ask
 from dstrain.experts.library import library_at
 from dstrain.inference.experts import Experts, Routing
-from dstrain.inference.model import Model, load_folder, placement
+from dstrain.inference.model import Check, Model, load_folder, placement
 from dstrain.methods.base import Request
 from dstrain.runs.export import loadable_model
 
@@ -35,12 +35,14 @@ Loaded = Model | Experts
 _ROWS_AT_ONCE = 256
 
 
-def load_model(model: str | Path, device: torch.device, dtype: torch.dtype) -> Loaded:
+def load_model(
+    model: str | Path, device: torch.device, dtype: torch.dtype, check: Check | None = None
+) -> Loaded:
     """Load a library, a run's latest weights, an exported folder or a Hub model into this process."""
     if (library := library_at(model)).exists():
         return Experts(library, device, dtype)
     with loadable_model(model) as folder:
-        return load_folder(folder, device, dtype)
+        return load_folder(folder, device, dtype, check)
 
 
 class Inference(Routing):
@@ -54,6 +56,8 @@ class Inference(Routing):
     """The most tokens in one forward pass, which bounds memory."""
     keep_steps: bool = False
     """For masked models: also return the text after each denoising step, as `steps`."""
+    draws: PositiveInt = 128
+    """The number of noised copies of each response from which its ELBO is estimated."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,8 @@ class Replicas:
     inference: Inference
     ranks: Ranks | None = None
     """The job's ranks, or None if this process works alone."""
+    check: Check | None = None
+    """Refuses a model before its weights load. By default, one that cannot take the decoding options."""
 
     @property
     def is_main(self) -> bool:
@@ -75,7 +81,8 @@ class Replicas:
         if isinstance(self.model, Loaded):
             return self.model
         device = self.ranks.device if self.ranks else None
-        return load_model(self.model, *placement(device, self.inference.precision))
+        check = self.check or (lambda method: method.decoding(self.inference.decoding))
+        return load_model(self.model, *placement(device, self.inference.precision), check)
 
     def expert_names(self) -> list[str]:
         """Return the library's experts as rank 0 found them, since a job may be adding more meanwhile."""
@@ -143,8 +150,12 @@ class Replicas:
         self, expert: str | None, rows: list[Example], keys: list[int], fields: Collection[str]
     ) -> list[Answer]:
         model = self.loaded.model(str(expert)) if isinstance(self.loaded, Experts) else self.loaded
-        decoding = model.method.decoding(self.inference.decoding)
-        request = Request(rows, keys, decoding, self.inference.batch_tokens, self.inference.keep_steps)
+        if self.check:  # a model that came loaded, or an expert, has not been through it
+            self.check(model.method)
+        inference, decoding = self.inference, model.method.decoding(self.inference.decoding)
+        request = Request(
+            rows, keys, decoding, inference.batch_tokens, inference.keep_steps, draws=inference.draws
+        )
         answers = ask(model.method, model.network, request, fields)
         for answer in answers:
             answer.expert = expert

@@ -32,6 +32,17 @@ class Term(NamedTuple):
     """The term's coefficient in the total loss. The logged `<name>_loss` does not include it."""
 
 
+class Elbo(NamedTuple):
+    """An estimate of one response's evidence lower bound, from `Method.elbos`."""
+
+    total: float
+    """The bound on the response's summed log-probability."""
+    tokens: int
+    """The number of tokens in that sum."""
+    variance: float | None
+    """The variance of `total` that comes from its random draws, or None if there was only one."""
+
+
 @dataclass(frozen=True)
 class Generation:
     """The response that `Method.generate` gives to one prompt."""
@@ -123,8 +134,8 @@ class Method(ABC):
        then `sample_decoding` and `generate`.
     5. At a checkpoint: `state`.
 
-    Inference calls `heads` and `prepare_network` when it loads a model, and then `decoding`, and `generate`
-    or `log_likelihoods`.
+    Inference calls `heads` and `prepare_network` when it loads a model, and then `decoding`, and `generate`,
+    `score` or `elbos`.
 
     Example:
         >>> from dstrain.methods.base import Term
@@ -256,6 +267,30 @@ class Method(ABC):
             "need. Leave those metrics out, or give the method a log_likelihoods."
         )
 
+    def score(self, network: Any, request: Request) -> list[tuple[float, int]]:
+        """Score a request's responses. Override this if scores are random. By default, `log_likelihoods`.
+
+        Args:
+            network: The unsharded `Network`.
+            request: Rows with a prompt and a response. The choices of one row have the same key.
+
+        Returns:
+            What `log_likelihoods` returns.
+        """
+        return self.log_likelihoods(network, request.examples, request.batch_tokens)
+
+    def elbos(self, network: Any, request: Request) -> list[Elbo]:
+        """Estimate the evidence lower bound of each response, for the metric `elbo`. Only `diffusion` does.
+
+        Args:
+            network: The unsharded `Network`.
+            request: Rows with a prompt and a response, and the number of draws.
+
+        Returns:
+            An `Elbo` for each example, in order.
+        """
+        raise NotImplementedError
+
     def heads(self) -> Mapping[str, nn.Module]:
         """Create extra modules to train, checkpoint and export with the model. There are none by default.
 
@@ -346,9 +381,10 @@ class Method(ABC):
         return len(example) * (len(example) + 1) // 2
 
     def token_weights(self, example: Tokens) -> np.ndarray:
-        """Give each token's weight in the loss, before any noise, for `dstrain preview` and FLOP estimates.
+        """Give each token's weight in the loss, before any noise. Override this to reweight a built-in loss.
 
-        `Sft` also trains with these weights, so a subclass of `Sft` can override this to reweight its loss.
+        `sft` divides its loss by the sum of these weights. `diffusion` and `cmlm` multiply a masked token's
+        loss by its weight, and count tokens as before. `dstrain preview` shows the weights.
 
         Args:
             example: One tokenised example.
@@ -378,12 +414,16 @@ class Method(ABC):
         Returns:
             The validated settings, for `Request.decoding`.
         """
-        defaults = self.settings.decoding
-        if unknown := sorted(options.keys() - defaults.model_dump().keys()):
-            known = ", ".join(defaults.model_dump()) or "none"
-            raise UserError(f"This model has no decoding option '{unknown[0]}'. Its options are: {known}.")
-        return defaults.parse({**defaults.model_dump(), **options})
+        return with_options(self.settings.decoding, options)
 
     def sample_decoding(self) -> Any:
         """Return the decoding settings for the validation samples. By default `settings.decoding`."""
         return self.settings.decoding
+
+
+def with_options(defaults: Settings, options: Mapping[str, Any]) -> Any:
+    """Return decoding settings with a user's options applied. An unknown option raises `UserError`."""
+    if unknown := sorted(options.keys() - defaults.model_dump().keys()):
+        known = ", ".join(defaults.model_dump()) or "none"
+        raise UserError(f"This model has no decoding option '{unknown[0]}'. Its options are: {known}.")
+    return defaults.parse({**defaults.model_dump(), **options})

@@ -23,6 +23,19 @@ UNTUNED: dict[str, dict[str, Any]] = {
 """For each family, the `method` section with which a model that dstrain did not train generates."""
 
 
+def untuned_method(architecture: Architecture) -> dict[str, Any]:
+    """Return the `method` section for a model that dstrain did not train, which may be a diffusion model."""
+    return {"name": "diffusion"} if architecture.diffusion else UNTUNED[architecture.family]
+
+
+def recorded_method(values: dict[str, Any]) -> MethodConfig:
+    """Parse an export's `method` section. One from before `names_roles` was trained without the roles."""
+    config = MethodConfig.parse(values)
+    if "names_roles" in method_class(config.name).Settings.model_fields:
+        return MethodConfig.parse({"names_roles": False, **values})
+    return config
+
+
 def method_class(name: str) -> type[Method]:
     """Import a method's class by its name in a config. An unknown name raises `UserError`.
 
@@ -67,6 +80,15 @@ def create_method(config: MethodConfig, architecture: Architecture, max_length: 
         >>> create_method(config, load_architecture("HuggingFaceTB/SmolLM2-135M"), 64).settings.prompt_weight
         0.5
     """
+    if (
+        "name" not in config.model_fields_set
+        and architecture.family == "causal"
+        and not architecture.diffusion
+    ):
+        raise UserError(
+            f"{architecture.name} is a causal language model, so the config must name its method: "
+            "method.name=sft to tune it as it is, or method.name=diffusion to make it a diffusion model."
+        )
     found = method_class(config.name)
     settings = found.Settings.parse(config.settings, "method")
     if architecture.family not in found.families:
@@ -74,4 +96,11 @@ def create_method(config: MethodConfig, architecture: Architecture, max_length: 
             f"The method '{config.name}' needs a {' or '.join(found.families)} language model, but "
             f"{architecture.name} is a {architecture.family} one. Change model.name or method.name."
         )
+    if architecture.diffusion and not issubclass(found, method_class("diffusion")):
+        if architecture.family == "causal":
+            raise UserError(
+                f"{architecture.name} is a diffusion model, which '{config.name}' would treat as a causal one. "
+                "Set method.name=diffusion."
+            )
+        del architecture.config.diffusion  # this method makes another kind of model of it
     return found(settings, architecture, architecture.checked_max_length(max_length))

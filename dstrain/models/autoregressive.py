@@ -90,11 +90,6 @@ class AutoregressiveNetwork(Network):
                 f"{obstacle}. That is slower, and needs more memory."
             )
 
-    @property
-    def softcap(self) -> float | None:
-        """The soft cap on the model's final logits, if it has one, as Gemma 2 does."""
-        return getattr(self.architecture.config, "final_logit_softcapping", None)
-
     @abstractmethod
     def packed_states(self, batch: Predictions, perturb: Perturbation | None) -> Tensor:
         """Return the last hidden states of all the inputs, laid end to end: [tokens, width]."""

@@ -1,25 +1,52 @@
 """The `Network` for decoder-only (causal) language models."""
 
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 
 from dstrain.distributed.devices import to_device
+from dstrain.models.adapters.mask_offset import MASK_OFFSET
 from dstrain.models.attention import packed
 from dstrain.models.attention.packing import Packing
+from dstrain.models.attention.patterns import FULL
 from dstrain.models.autoregressive import AutoregressiveNetwork, Padded, Perturbation, Predictions, perturbing
+from dstrain.models.hf.architecture import Architecture
+from dstrain.models.masked import EncoderPass
 
 
 class CausalNetwork(AutoregressiveNetwork):
-    """A decoder-only model, such as Llama or GPT-2."""
+    """A decoder-only model, such as Llama or GPT-2. As a diffusion model, it attends in both directions."""
 
     auto_class = transformers.AutoModelForCausalLM
 
-    def decode(self, embeddings: Tensor, packing: Packing) -> Tensor:
-        """Map packed embeddings to last hidden states, both [tokens, width], each example as if alone."""
+    def __init__(self, architecture: Architecture, model: Any, heads: Mapping[str, nn.Module]) -> None:
+        super().__init__(architecture, model, heads)
+        if architecture.diffusion:
+            self.use_pattern(FULL)
+
+    def encode_together(self, *passes: EncoderPass) -> list[Tensor]:
+        """Run each pass as a masked LM would, and return its last hidden states, [wanted tokens, width]."""
+        return [self._encode(one) for one in passes]
+
+    def decode(
+        self,
+        embeddings: Tensor,
+        packing: Packing,
+        positions: np.ndarray | None = None,
+        attention: packed.Attention | None = None,
+    ) -> Tensor:
+        """Map packed embeddings to last hidden states, both [tokens, width], each example as if alone.
+
+        `positions` and `attention` are as in `EncoderPass`.
+        """
         output = self.model.base_model(
             inputs_embeds=embeddings[None],
-            position_ids=to_device(packing.position, self.device)[None],
+            position_ids=to_device(packing.position if positions is None else positions, self.device)[None],
             use_cache=False,
+            attention=attention,
             **packed.packed_arguments(packing, self.pattern),
         )
         return output.last_hidden_state.squeeze(0)
@@ -33,3 +60,11 @@ class CausalNetwork(AutoregressiveNetwork):
         rows = Padded(batch.inputs, self.device)
         with perturbing([self.model.get_input_embeddings()], [(0, rows)], perturb):
             return self.model(input_ids=rows.ids, attention_mask=rows.mask, use_cache=False).logits
+
+    def _encode(self, one: EncoderPass) -> Tensor:
+        table = self.model.get_input_embeddings()
+        embeddings = table(self.vocabulary.rows(one.ids))
+        if MASK_OFFSET in self.heads:
+            embeddings = embeddings + self.heads[MASK_OFFSET](one.ids) * getattr(table, "embed_scale", 1)
+        states = self.decode(embeddings, one.packing, one.positions, one.attention)
+        return states if one.wanted is None else states.index_select(0, one.wanted)

@@ -14,6 +14,7 @@ from dstrain.errors import UserError
 from dstrain.models.adapters.bottleneck import Bottlenecks, add_bottlenecks
 from dstrain.models.adapters.files import Adapter, saved_adapter
 from dstrain.models.adapters.lora import FoldedWeights, Lora, add_lora
+from dstrain.models.adapters.mask_offset import MASK_OFFSET, MASK_OFFSET_WEIGHT, MaskOffset
 from dstrain.models.causal import CausalNetwork
 from dstrain.models.hf.architecture import Architecture
 from dstrain.models.hf.export_format import HEADS_FILE, saved_heads
@@ -85,7 +86,7 @@ def build_meta_model(
             dtype=torch.float32,
             trust_remote_code=False,
         )
-        heads = nn.ModuleDict(make_heads())
+        heads = nn.ModuleDict({**make_heads(), **_mask_offset(architecture, model, adapter)})
     model.tie_weights()
 
     model_weights: TensorSource
@@ -125,6 +126,18 @@ def _adapted(
             "model.name is a LoRA adapter. For bottlenecks on it, start from an export made with --merge."
         )
     return add_bottlenecks(model, weights, adapter, seed, start=None)
+
+
+def _mask_offset(
+    architecture: Architecture, model: Any, adapter: AdapterConfig | None
+) -> dict[str, nn.Module]:
+    """Return the head that trains a causal diffusion model's mask token beside a new or a saved adapter."""
+    if architecture.family != "causal" or not (diffusion := architecture.diffusion):
+        return {}
+    saved = saved_heads(architecture.folder)
+    if not (adapter or (saved and MASK_OFFSET_WEIGHT in saved.shapes)):
+        return {}
+    return {MASK_OFFSET: MaskOffset(diffusion.mask_token_id, model.get_input_embeddings().embedding_dim)}
 
 
 def _with_dropout(config: Any, dropout: float | None) -> Any:

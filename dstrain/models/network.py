@@ -139,6 +139,11 @@ class Network(nn.Module, ABC):
         return self.vocabulary.kept.device
 
     @property
+    def softcap(self) -> float | None:
+        """The soft cap on the model's final logits, if it has one, as Gemma 2 does."""
+        return getattr(self.architecture.config, "final_logit_softcapping", None)
+
+    @property
     def is_sharded(self) -> bool:
         """Whether the weights are sharded over several ranks, which must then all run the same passes."""
         return is_partitioned(next(self.parameters())) and torch.distributed.get_world_size() > 1
@@ -239,5 +244,6 @@ class Network(nn.Module, ABC):
             token_weights=weights,
             smoothing=smoothing,
             smoothing_weights=smoothing_weights,
+            softcap=self.softcap,
         )
         return self.through_head(hidden, loss)

@@ -77,8 +77,8 @@ def synthetic_spec(config: Config, lengths: SyntheticLengths, whole_steps: bool)
             changes = {
                 "model": config.model.model_copy(update={"name": name, "trim_vocab": False}),
                 "data": DataConfig.parse(data),
-                # `meta_test` may name categories of the real data.
-                "method": config.method.parse(config.method.model_dump(exclude={"meta_test"})),
+                # These may name categories of the real data, and a token of the real tokenizer.
+                "method": config.method.parse(config.method.model_dump(exclude={"meta_test", "mask_token"})),
             }
             with _silenced("dstrain.data"):
                 spec = build_run_spec(config.model_copy(update=changes))

@@ -1,44 +1,64 @@
-"""The `diffusion` method: the reparameterised absorbing objective (Zheng et al., 2023; Ye et al., 2023)."""
+"""The `diffusion` method: masked diffusion for masked and causal LMs, with full attention or in blocks."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dstrain.data.batches import MicroBatch
+from dstrain.data.example import Example
 from dstrain.data.tokens import Role, Tokens
+from dstrain.distributed.devices import to_device
 from dstrain.kernels import masking
-from dstrain.methods.base import Term
+from dstrain.methods.base import Elbo, Generation, Request, Term
+from dstrain.methods.diffusion import requests
+from dstrain.methods.diffusion.annealing import annealed_attention
+from dstrain.methods.diffusion.canvas import CanvasLayout
+from dstrain.methods.diffusion.conversion import convert
+from dstrain.methods.diffusion.defaults import check_decoding
+from dstrain.methods.diffusion.elbo import ElboEstimator
 from dstrain.methods.diffusion.layout import DiffusionLayout
-from dstrain.methods.diffusion.noise import NoisedBatch, add_noise, draw_views
+from dstrain.methods.diffusion.noise import Noise, NoisedBatch, add_noise, apply_noise, draw_views
+from dstrain.methods.diffusion.passes import Denoiser, Doubled, NoisedTokens, denoising_pass, doubled_length
 from dstrain.methods.diffusion.prompts import JointPrompts, length_head_view
-from dstrain.methods.diffusion.settings import DiffusionSettings
-from dstrain.methods.masked.layout import Markers
+from dstrain.methods.diffusion.proposals import RANKINGS, Proposals, rerank
+from dstrain.methods.diffusion.sampler import Sampler
+from dstrain.methods.diffusion.settings import DiffusionDecoding, DiffusionSettings
+from dstrain.methods.diffusion.writing import Gapped, Writer
+from dstrain.methods.masked.decoding import Rerank
 from dstrain.methods.masked.method import MaskedMethod
+from dstrain.models.attention.packing import Packing
+from dstrain.models.hf.architecture import Architecture
 from dstrain.models.hf.model_types import model_type_of
 from dstrain.models.length_head import LengthHead
 from dstrain.models.masked import EncoderPass, MaskedNetwork
 
 
 class Diffusion(MaskedMethod):
-    """Trains a masked LM to recover a response that is masked at a random rate, given the clean prompt.
+    """Trains a model to recover a response that is masked at a random rate, given the clean prompt.
 
-    The loss is a weighted cross-entropy over the masked tokens, plus the length head's loss.
-    `prepare_batches` draws the mask rates and the masks of all this rank's micro-batches with
-    `noise.add_noise`; that module says what they are keyed on. For a batch that was not prepared, `loss`
-    draws the same ones itself.
+    The loss is a weighted cross-entropy over the masked tokens. An encoder learns a response's length with a
+    length head by default, and decodes as `MaskedMethod` does. A canvas or block model learns it by writing end
+    tokens, and decodes with the `Sampler`.
+
+    A plug-in can override `token_weights`, `draw_noise` or `rank_proposals`.
     """
 
     Settings = DiffusionSettings
+    families = ("masked", "causal")
     rescores = True
     settings: DiffusionSettings
 
+    def __init__(self, settings: DiffusionSettings, architecture: Architecture, max_length: int) -> None:
+        settings, self._layout, self._model = convert(settings, architecture)
+        super().__init__(settings, architecture, max_length)
+
     @cached_property
-    def layout(self) -> DiffusionLayout:
-        tokenizer = self.architecture.tokenizer
-        return DiffusionLayout(tokenizer, Markers.of(tokenizer), self.settings.separator)
+    def layout(self) -> DiffusionLayout | CanvasLayout:  # type: ignore[override]
+        return self._layout
 
     @cached_property
     def _prepared(self) -> dict[int, tuple[MicroBatch, NoisedBatch]]:
@@ -47,7 +67,7 @@ class Diffusion(MaskedMethod):
 
     @property
     def banned(self) -> list[int]:
-        return [self.layout.markers.mask]
+        return [self._model.mask_token_id]
 
     def heads(self) -> Mapping[str, nn.Module]:
         if not self.settings.length_weight:
@@ -59,53 +79,182 @@ class Diffusion(MaskedMethod):
         }
 
     def cost(self, example: Tokens) -> int:
-        return len(example) * self.settings.views
+        size = self.settings.block_size
+        return (doubled_length(self._maskable(example), size) if size else len(example)) * self.settings.views
 
     def attended_pairs(self, example: Tokens) -> int:
-        return len(example) * self.cost(example)
+        if not (size := self.settings.block_size):
+            return len(example) * self.cost(example)
+        doubled = Doubled(Packing([len(example)], torch.device("cpu")), self._maskable(example), size)
+        return int(np.diff(doubled.attention.key_ranges(window=None)).sum()) * self.settings.views
 
     def terms(self, examples: Sequence[Tokens]) -> dict[str, Term]:
         """Average the token loss over views and examples, or with `1/t` over views and maskable tokens."""
         per_token = self.settings.weighting == "1/t"
-        count = sum(int(example.answer.sum()) for example in examples) if per_token else len(examples)
+        count = (
+            sum(int(self._maskable(example).sum()) for example in examples) if per_token else len(examples)
+        )
         return {"tokens": Term(count * self.settings.views), **self._length_term(examples)}
+
+    def draw_noise(self, batch: MicroBatch) -> Noise:
+        """Draw a micro-batch's noise on the host. Override this to train with another noise process.
+
+        Key random numbers on the batch's `seed`, `step` and `slots`, so that the ranks change nothing. The
+        built-in noise is the same as this function's, but training draws its masks on the device.
+
+        Args:
+            batch: The micro-batch.
+
+        Returns:
+            The ids that the model reads, and each token's weight in the loss.
+
+        Example:
+            >>> import numpy as np
+            >>> from dstrain.methods.diffusion.method import Diffusion
+            >>> from dstrain.methods.diffusion.noise import Noise
+            >>> class AllMasked(Diffusion):
+            ...     def draw_noise(self, batch):
+            ...         ids = np.concatenate([example.ids for example in batch.examples])
+            ...         answer = np.concatenate([example.answer for example in batch.examples])
+            ...         mask = self.architecture.diffusion.mask_token_id
+            ...         return Noise(np.where(answer, mask, ids), answer.astype(float))
+        """
+        views = draw_views(batch, self.settings, torch.device("cpu"), self._maskable)
+        drawn = masking.eager(views.ids, views.noise, self._model.mask_token_id, batch.seed, batch.step)
+        return Noise(*(part.numpy() for part in drawn))
+
+    def masked(self, batch: MicroBatch) -> np.ndarray:
+        """Draw the batch's masks again on the CPU: bool [views * tokens], one view after the other."""
+        return self.draw_noise(batch).weights != 0
 
     def prepare_batches(self, batches: Sequence[MicroBatch], device: torch.device) -> None:
         """Draw all these batches' noise now, so that the host synchronises with the device only once."""
-        noised = add_noise(batches, self.settings, self.layout.markers.mask, device)
+        noised = self._add_noise(batches, device)
         self._prepared = {id(batch): (batch, own) for batch, own in zip(batches, noised, strict=True)}
 
-    def loss(self, network: MaskedNetwork, batch: MicroBatch) -> dict[str, Tensor]:
-        noised, sums = self._noised(batch, network.device), {}
-        denoising = EncoderPass(noised.ids, noised.packing, wanted=noised.scored)
+    def loss(self, network: Denoiser, batch: MicroBatch) -> dict[str, Tensor]:
+        device, sums = network.device, {}
+        prepared = self._prepared.pop(id(batch), None)
+        noised = prepared[1] if prepared else self._add_noise([batch], device)[0]
+        denoising = self._denoising_pass(batch, noised)
         if self.settings.length_weight:
-            states, logits = self._states_and_length_logits(network, denoising, batch.examples)
+            states, logits = self._states_and_length_logits(
+                cast(MaskedNetwork, network), denoising, batch.examples
+            )
             classes = [example.count(Role.RESPONSE) - 1 for example in batch.examples]
             sums["length"] = self._length_loss(logits, batch.examples, classes)
         else:
             [states] = network.encode_together(denoising)
+        each = list(map(self.token_weights, batch.examples)) * self.settings.views
+        weights = to_device(np.concatenate(each, dtype=np.float32), device)[noised.scored]
         sums["tokens"] = network.cross_entropy(
             states,
             noised.targets,
-            noised.weights,
+            noised.weights * weights,
             self.settings.label_smoothing,
-            noised.smoothing_weights,
+            noised.smoothing_weights * weights,
         )
         return sums
 
     def read(self, network: MaskedNetwork, examples: Sequence[Tokens]) -> JointPrompts:
-        return JointPrompts(network, self.layout, examples, self.max_length)
+        return JointPrompts(network, cast(DiffusionLayout, self.layout), examples, self.max_length)
 
-    def masked(self, batch: MicroBatch) -> np.ndarray:
-        """Draw the batch's masks again on the CPU: bool [views * tokens], one view after the other."""
-        views = draw_views(batch, self.settings, torch.device("cpu"))
-        noised, _ = masking.eager(views.ids, views.noise, self.layout.markers.mask, batch.seed, batch.step)
-        return (noised != views.ids).numpy()
+    def decoding(self, options: Mapping[str, Any]) -> Any:
+        """Apply `options`, and refuse those that this model has no use for."""
+        decoding = cast(DiffusionDecoding, super().decoding(requests.with_one_length(options)))
+        check_decoding(decoding, options.keys(), self.settings, self.architecture)
+        return decoding
 
-    def _noised(self, batch: MicroBatch, device: torch.device) -> NoisedBatch:
-        if prepared := self._prepared.pop(id(batch), None):
-            return prepared[1]
-        return add_noise([batch], self.settings, self.layout.markers.mask, device)[0]
+    def sample_decoding(self) -> Any:
+        return self.settings.decoding if self.settings.writes_end_tokens else super().sample_decoding()
+
+    def rank_proposals(self, proposals: Proposals, decoding: DiffusionDecoding) -> Tensor:
+        """Score a decoding step's proposals. Override this to reveal tokens in another order.
+
+        Args:
+            proposals: The proposed tokens, with the model's distribution at each mask.
+            decoding: The decoding settings, whose `remasking` names the built-in ranking.
+
+        Returns:
+            A score for each proposal. A response's highest are revealed first.
+
+        Example:
+            >>> from dstrain.methods.diffusion.method import Diffusion
+            >>> class LeftToRight(Diffusion):
+            ...     def rank_proposals(self, proposals, decoding):
+            ...         return -proposals.positions
+        """
+        return RANKINGS[decoding.remasking](proposals)
+
+    def generate(self, network: Denoiser, request: Request) -> list[Generation]:
+        if not isinstance(self.layout, CanvasLayout):
+            return super().generate(cast(MaskedNetwork, network), request)
+        decoding = request.decoding
+        prompts, lengths = requests.fitted_prompts(self.layout, request, self._model, self._context)
+        may_end = not (decoding.length or decoding.gold_length or decoding.end_tokens == "banned")
+        return self._writer(network, decoding, may_end).respond(prompts, lengths, request)
+
+    def infill_decoding(self, texts: Sequence[Gapped], options: Mapping[str, Any]) -> DiffusionDecoding:
+        """Return the decoding settings for `infill`, and refuse texts or `options` that it cannot take."""
+        return requests.infill_decoding(texts, options, self.settings, self.architecture, self._frame)
+
+    def infill(
+        self, network: Denoiser, texts: Sequence[Gapped], decoding: DiffusionDecoding, batch_tokens: int
+    ) -> list[str]:
+        """Fill in the gaps of each text, with settings from `infill_decoding`, and return the whole texts."""
+        return self._writer(network, decoding, may_end=False).infill(texts, self._frame, batch_tokens)
+
+    def elbos(self, network: Denoiser, request: Request) -> list[Elbo]:
+        return self._estimate(network, request, guidance=0.0)
+
+    def score(self, network: Denoiser, request: Request) -> list[tuple[float, int]]:
+        """Score by the ELBO, with any guidance. A model with a length head scores by `log_likelihoods`."""
+        if self.settings.writes_end_tokens and type(self).log_likelihoods is Diffusion.log_likelihoods:
+            return [elbo[:2] for elbo in self._estimate(network, request, request.decoding.guidance)]
+        return super().score(network, request)
+
+    def log_likelihoods(
+        self, network: Denoiser, examples: Sequence[Example], batch_tokens: int
+    ) -> list[tuple[float, int]]:
+        if not self.settings.writes_end_tokens:
+            return super().log_likelihoods(cast(MaskedNetwork, network), examples, batch_tokens)
+        request = Request(examples, range(len(examples)), self.settings.decoding, batch_tokens)
+        return [elbo[:2] for elbo in self.elbos(network, request)]
+
+    @property
+    def _context(self) -> int:
+        """The most tokens to read outside training: as many as the model has positions for."""
+        return self.architecture.max_length or self.max_length
+
+    @property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The ids before and after a text that has gaps. A causal model's need not end where it stops."""
+        [text] = self._layout([Example("", "a", is_text=True)])
+        end = text.ids[text.roles == Role.END].tolist() if self.architecture.family == "masked" else []
+        return text.ids[text.roles == Role.FRAME].tolist(), end
+
+    def _maskable(self, example: Tokens) -> np.ndarray:
+        """Mark the response and any other token that has a weight. With a shift, the first must stay clean."""
+        maskable = example.answer | (self.token_weights(example) != 0)
+        maskable[0] &= not self.settings.shift
+        return maskable
+
+    def _add_noise(self, batches: Sequence[MicroBatch], device: torch.device) -> list[NoisedBatch]:
+        if type(self).draw_noise is Diffusion.draw_noise:
+            return add_noise(batches, self.settings, self._model.mask_token_id, device, self._maskable)
+        views = self.settings.views
+        return [apply_noise(self.draw_noise(batch), batch.examples * views, device) for batch in batches]
+
+    def _denoising_pass(self, batch: MicroBatch, noised: NoisedBatch) -> EncoderPass:
+        settings, examples = self.settings, batch.examples * self.settings.views
+        clean = to_device(np.concatenate([e.ids for e in examples], dtype=np.int64), noised.packing.device)
+        maskable = np.concatenate(list(map(self._maskable, examples)))
+        tokens = NoisedTokens(clean, noised.ids, noised.packing, maskable, noised.scored)
+        denoising = denoising_pass(tokens, self._model.shift, settings.block_size)
+        if 0 < batch.step < settings.anneal_steps:  # validation, at step 0, sees the mask open
+            share = batch.step / settings.anneal_steps
+            return denoising._replace(attention=annealed_attention(batch, noised.packing, share))
+        return denoising
 
     def _states_and_length_logits(
         self, network: MaskedNetwork, denoising: EncoderPass, examples: Sequence[Tokens]
@@ -122,3 +271,18 @@ class Diffusion(MaskedMethod):
         """A cut prompt also trains the length head, if it is still longer than what that head reads."""
         view = length_head_view(self.max_length)
         return super()._trains_length(example) or example.count(Role.PROMPT) >= view
+
+    def _rerank(self, decoding: Any) -> Rerank | None:
+        if type(self).rank_proposals is Diffusion.rank_proposals:
+            return None
+        return partial(rerank, decoding, partial(self.rank_proposals, decoding=decoding))
+
+    def _writer(self, network: Denoiser, decoding: DiffusionDecoding, may_end: bool) -> Writer:
+        ranking = partial(self.rank_proposals, decoding=decoding)
+        return Writer(Sampler(network, self._model, decoding, ranking, may_end), self.architecture.tokenizer)
+
+    def _estimate(self, network: Denoiser, request: Request, guidance: float) -> list[Elbo]:
+        documents = requests.fitted_responses(self.layout, request.examples, self.max_length, self._context)
+        seed = request.decoding.seed
+        estimator = ElboEstimator(network, self._model, request.draws, seed, request.batch_tokens, guidance)
+        return estimator(documents, request.keys)

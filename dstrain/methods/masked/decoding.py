@@ -1,5 +1,6 @@
 """Iterative decoding for masked LMs: predict the masked positions, then mask the least confident again."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,12 +9,18 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from dstrain.data.tokenizer import Tokenizer
 from dstrain.distributed.devices import to_device
 from dstrain.kernels.philox import random_uniform
 from dstrain.methods.masked.settings import Decoding
 from dstrain.methods.masked.streams import Stream
 from dstrain.models.attention.packing import Packing
 from dstrain.models.choosing import TokenChooser
+
+MASK_SIGN = "▒"
+
+Rerank = Callable[[TokenChooser, Tensor, Packing, Sequence[int], int], Tensor]
+"""(chooser, the responses' hidden states, the responses, their keys, the step) -> each position's score."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,14 @@ class Draft:
     """Its ids after each step that was kept. The last has no masks."""
     score: float
     """The mean log-probability of its tokens, each as it was when the token was written."""
+
+
+def show_masks(tokenizer: Tokenizer, ids: Sequence[int], mask_id: int) -> str:
+    """Decode a partly masked response to text, with `MASK_SIGN` for each mask."""
+    runs = itertools.groupby(ids, key=lambda token: token == mask_id)
+    return " ".join(
+        MASK_SIGN * len(list(run)) if masked else tokenizer.decode(list(run)) for masked, run in runs
+    )
 
 
 def masks_left(length: int, step: int, steps: int, schedule: str) -> int:
@@ -76,6 +91,8 @@ def denoise(
     *,
     rescore: bool,
     keep_steps: bool,
+    rerank: Rerank | None = None,
+    on_step: Callable[[Tensor], None] | None = None,
 ) -> list[Draft]:
     """Decode every response of the canvas in `decoding.steps` passes, starting from masks alone.
 
@@ -90,6 +107,8 @@ def denoise(
         rescore: Choose what to mask again by the current pass's confidence at every position. Otherwise a
             token keeps the score that it had when it was written.
         keep_steps: Keep the ids after every step, and not only after the last.
+        rerank: With `rescore`: scores the positions, in place of that confidence.
+        on_step: Gets all the responses' ids after each step.
     """
     lengths = counts = canvas.responses.lengths.tolist()
     ids = canvas.blank()
@@ -108,9 +127,13 @@ def denoise(
             ids[places] = torch.where(was_masked, new_ids, ids[places])
             scores[places] = torch.where(was_masked, new_scores, scores[places])
             counts = [masks_left(length, step, decoding.steps, decoding.schedule) for length in lengths]
+            if rerank and rescores_all:
+                new_scores = rerank(chooser, hidden, canvas.responses, keys, step - 1)
             ids.masked_fill_(lowest(new_scores if rescores_all else scores, lengths, counts), canvas.mask_id)
         if keep_steps or step == decoding.steps:
             history.append(ids.clone())
+        if on_step:
+            on_step(ids)
 
     histories = torch.stack(history).cpu().split(lengths, dim=1)
     return [

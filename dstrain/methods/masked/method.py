@@ -1,8 +1,8 @@
 """The base class of the methods that write a response by filling in masks: generation and scoring."""
 
-import itertools
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -16,13 +16,13 @@ from dstrain.data.tokens import Role, Tokens
 from dstrain.distributed.devices import to_device
 from dstrain.errors import UserError
 from dstrain.methods.base import Generation, Method, Request, Term
-from dstrain.methods.masked.decoding import Canvas, Draft, denoise
+from dstrain.methods.masked.decoding import MASK_SIGN as MASK_SIGN
+from dstrain.methods.masked.decoding import Canvas, Draft, Rerank, denoise, show_masks
 from dstrain.methods.masked.layout import MaskedLayout
 from dstrain.methods.masked.settings import Decoding
 from dstrain.models.choosing import TokenChooser, log_probabilities
+from dstrain.models.hf.model_types import Family
 from dstrain.models.masked import MaskedNetwork
-
-MASK_SIGN = "▒"
 
 
 class Beam(NamedTuple):
@@ -49,7 +49,7 @@ class MaskedMethod(Method):
     `decoding` that is a masked-LM `Decoding`.
     """
 
-    families = ("masked",)
+    families: ClassVar[tuple[Family, ...]] = ("masked",)
     rescores: ClassVar[bool]
     """Whether every decoding step scores the written positions again: `rescore` in `denoise`."""
 
@@ -76,7 +76,7 @@ class MaskedMethod(Method):
         examples = self.layout(request.examples)
         drafts: list[Draft] = []
         for run in runs_within([self._size(example, 0) for example in examples], request.batch_tokens):
-            drafts += self._best_drafts(network, examples[run], request.keys[run], request)
+            drafts += self._best_drafts(network, examples[run], run.start, request)
         return [self._generation(draft, request.keep_steps) for draft in drafts]
 
     def log_likelihoods(
@@ -125,9 +125,9 @@ class MaskedMethod(Method):
         return ((response.sum().item(), len(response)) for response in scores.cpu().split(lengths))
 
     def _best_drafts(
-        self, network: MaskedNetwork, examples: list[Tokens], keys: Sequence[int], request: Request
+        self, network: MaskedNetwork, examples: list[Tokens], first: int, request: Request
     ) -> list[Draft]:
-        """Decode each example at each of its candidate lengths, and return its best-scoring draft."""
+        """Decode the request's examples from `first` on at each candidate length, and keep each one's best."""
         prompts = self.read(network, examples)
         lengths = self._lengths(network, prompts, examples, request.decoding)
         all_beams = [Beam(index, length) for index, tried in enumerate(lengths) for length in tried]
@@ -138,14 +138,27 @@ class MaskedMethod(Method):
             drafts = denoise(
                 prompts.canvas(beams),
                 TokenChooser(network, [prompt_ids[beam.prompt] for beam in beams], self.banned),
-                [keys[beam.prompt] for beam in beams],
+                [request.keys[first + beam.prompt] for beam in beams],
                 request.decoding,
                 rescore=self.rescores,
                 keep_steps=request.keep_steps,
+                rerank=self._rerank(request.decoding),
+                on_step=partial(self._report, request.on_step, first, beams) if request.on_step else None,
             )
             for (index, _), draft in zip(beams, drafts, strict=True):
                 best[index] = max(best.get(index, draft), draft, key=lambda draft: draft.score)
         return list(best.values())
+
+    def _rerank(self, decoding: Decoding) -> Rerank | None:
+        return None
+
+    def _report(
+        self, on_step: Callable[[int, str], None], first: int, beams: Sequence[Beam], ids: Tensor
+    ) -> None:
+        """Show each example's text so far, at the likeliest of its lengths."""
+        responses = zip(beams, ids.cpu().split([beam.length for beam in beams]), strict=True)
+        for index, response in {beam.prompt: own for beam, own in reversed(list(responses))}.items():
+            on_step(first + index, self._show(response.tolist()))
 
     def _size(self, example: Tokens, response_length: int) -> int:
         return min(example.count(Role.PROMPT) + response_length + self.layout.frame_length, self.max_length)
@@ -183,9 +196,4 @@ class MaskedMethod(Method):
         return Generation(self.layout.tokenizer.decode(draft.steps[-1]), steps)
 
     def _show(self, ids: list[int]) -> str:
-        """Decode a partly masked response to text, with `MASK_SIGN` for each mask."""
-        runs = itertools.groupby(ids, key=lambda token: token == self.layout.markers.mask)
-        return " ".join(
-            MASK_SIGN * len(list(run)) if masked else self.layout.tokenizer.decode(list(run))
-            for masked, run in runs
-        )
+        return show_masks(self.layout.tokenizer, ids, self.layout.markers.mask)

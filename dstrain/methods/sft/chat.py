@@ -96,16 +96,21 @@ class Chat:
 
         The stop token is an added token that follows the response, with at most whitespace before it.
         """
+        after = self._after_response
+        added = [token for token in self.tokenizer.stock.get_added_vocab() if token.strip()]
+        token = max((token for token in added if after.lstrip().startswith(token)), key=len, default="")
+        return after[: after.index(token) + len(token)]
+
+    @property
+    def _after_response(self) -> str:
+        """All that the template writes after a conversation's last response."""
         marked = self._render_marked(_PROBE)
         if [mark for mark, _ in _MARKED.findall(marked)][-2:] != [_PROMPT, _RESPONSE]:
             raise UserError(
                 "The chat template does not write out the `content` of each of its `messages`. "
                 "Set method.chat_template to another, such as tulu."
             )
-        after = marked.rpartition(_CLOSE)[2]
-        added = [token for token in self.tokenizer.stock.get_added_vocab() if token.strip()]
-        token = max((token for token in added if after.lstrip().startswith(token)), key=len, default="")
-        return after[: after.index(token) + len(token)]
+        return marked.rpartition(_CLOSE)[2]
 
     @property
     def _eos_id(self) -> int:

@@ -17,7 +17,7 @@ from dstrain.kernels.sdpa import sdpa, without_cudnn_attention
 from dstrain.kernels.self_check import usable
 from dstrain.kernels.simulation import simulated
 from dstrain.models.attention import flash
-from dstrain.models.attention.packing import Packing
+from dstrain.models.attention.packing import Packing, Rows
 from dstrain.models.attention.patterns import CAUSAL, FULL, AttentionPattern
 from dstrain.models.dropout import drop, uses_bulk_dropout
 
@@ -94,12 +94,25 @@ def attend_in_rows(
 ) -> Tensor:
     """Do what `attend` does, with the examples in padded rows under a dense mask. It runs any pattern."""
     rows = packing.rows
+    return attend_in_masked_rows(query, key, value, rows, rows.allowed(pattern), scale, dropout, softcap)
+
+
+def attend_in_masked_rows(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    rows: Rows,
+    allowed: Tensor,
+    scale: float | None,
+    dropout: float,
+    softcap: float | None,
+) -> Tensor:
+    """Attend on packed [tokens, heads, head width], under a mask of `rows`: [rows, 1, queries, keys]."""
     query, key, value = (rows.scatter(states).transpose(1, 2) for states in (query, key, value))
-    output = _attend_under_mask(query, key, value, rows.allowed(pattern), scale, dropout, softcap)
-    return rows.gather(output.transpose(1, 2))
+    return rows.gather(attend_under_mask(query, key, value, allowed, scale, dropout, softcap).transpose(1, 2))
 
 
-def _attend_under_mask(
+def attend_under_mask(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -190,7 +203,7 @@ def _unpacked(
         queries, keys = query.shape[2], key.shape[2]
         allowed = query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
     scale, dropout = options.get("scaling"), options.get("dropout", 0.0)
-    return _attend_under_mask(query, key, value, allowed, scale, dropout, softcap).transpose(1, 2), None
+    return attend_under_mask(query, key, value, allowed, scale, dropout, softcap).transpose(1, 2), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _for_transformers)

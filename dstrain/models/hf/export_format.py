@@ -1,5 +1,6 @@
 """Write an export: a standard transformers folder, with the extra files that dstrain needs to decode."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +9,7 @@ import torch
 
 from dstrain.models.hf.architecture import Architecture
 from dstrain.models.hf.export_info import EXPORT_INFO, ExportInfo
-from dstrain.models.hf.model_card import model_card
+from dstrain.models.hf.model_card import SAMPLE_SCRIPT, export_kind, model_card
 from dstrain.models.hf.weight_files import WeightFiles
 from dstrain.storage import atomic
 from dstrain.storage.tensors import TensorSource, TensorSpec, read_whole, strip_prefix, write_safetensors
@@ -16,6 +17,7 @@ from dstrain.storage.tensors import TensorSource, TensorSpec, read_whole, strip_
 SHARD_BYTES = 5 * 10**9
 
 HEADS_FILE = "dstrain_heads.safetensors"
+_SAMPLE_SCRIPT = Path(__file__).with_name("sample_script.py")
 
 
 def saved_heads(folder: Path) -> TensorSource | None:
@@ -29,13 +31,16 @@ def exporting(
 ) -> Iterator[None]:
     """Create `folder` and write dstrain's own files, around a block that writes the model or the adapter.
 
-    The heads and `dstrain.json` come first. The model card comes last, since it looks at the block's files.
+    The heads and `dstrain.json` come first. A diffusion model's sampler and the model card come last, since
+    they depend on the block's files.
     """
     folder.mkdir(parents=True)
     if heads := [name for name in weights.shapes if name.startswith("heads.")]:
         write_tensors(folder / HEADS_FILE, weights, heads, dtype)
     (folder / EXPORT_INFO).write_text(info.model_dump_json() + "\n", encoding="utf-8")
     yield
+    if info.diffusion and export_kind(folder) != "bottleneck":
+        shutil.copyfile(_SAMPLE_SCRIPT, folder / SAMPLE_SCRIPT)
     (folder / "README.md").write_text(model_card(folder, family, info), encoding="utf-8")
 
 

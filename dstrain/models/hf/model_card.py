@@ -8,6 +8,13 @@ import yaml
 from dstrain.models.hf.export_info import ExportInfo
 from dstrain.models.hf.hub import is_adapter, read_adapter_config
 
+SAMPLE_SCRIPT = "sample.py"
+_WITH_THE_SCRIPT = [
+    f"It is a diffusion model, which the `generate` of transformers cannot decode. Without dstrain, use "
+    f"`{SAMPLE_SCRIPT}`, which reads the objective, shift, block size and mask token from `dstrain.json`:",
+    f'```sh\npython PATH/{SAMPLE_SCRIPT} "A prompt" --max-new-tokens 64\n```',
+]
+
 
 def model_card(folder: Path, family: str, info: ExportInfo) -> str:
     """Return the README's text for an export whose model files are already in `folder`.
@@ -15,7 +22,7 @@ def model_card(folder: Path, family: str, info: ExportInfo) -> str:
     Cards get shared, so local paths are cut to their last part.
     """
     base, method = info.base_model, info.method
-    kind = _kind(folder)
+    kind = export_kind(folder)
     header: dict[str, object] = {"tags": ["dstrain"]}
     if kind != "bottleneck":
         header["library_name"] = "peft" if kind == "lora" else "transformers"
@@ -35,7 +42,7 @@ def model_card(folder: Path, family: str, info: ExportInfo) -> str:
         _fenced("yaml", yaml.safe_dump(facts, sort_keys=False, allow_unicode=True)),
         "## How to load it",
         _fenced("python", 'import dstrain\n\nmodel = dstrain.load("PATH")\nmodel.generate(["A prompt"])\n'),
-        *_without_dstrain(kind, family),
+        *(_WITH_THE_SCRIPT if (folder / SAMPLE_SCRIPT).exists() else _without_dstrain(kind, family)),
     ]
     return "\n\n".join(sections) + "\n"
 
@@ -50,7 +57,8 @@ def short_name(name: str) -> str:
     return Path(name).name if Path(name).is_absolute() else name
 
 
-def _kind(folder: Path) -> str:
+def export_kind(folder: Path) -> str:
+    """Return what an export holds: `whole`, `lora` or `bottleneck`."""
     if not is_adapter(folder):
         return "whole"
     return "bottleneck" if "bottleneck" in read_adapter_config(folder) else "lora"
