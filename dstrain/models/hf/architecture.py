@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from pydantic import ValidationError
 from transformers.models.auto import modeling_auto
 
 from dstrain.data.tokenizer import Tokenizer
@@ -13,6 +14,8 @@ from dstrain.errors import UserError, first_line
 from dstrain.models.hf.export_info import DiffusionInfo, read_export_info
 from dstrain.models.hf.hub import fetch_metadata, is_adapter, resolve_base_model
 from dstrain.models.hf.model_types import Family, model_type_of
+from dstrain.models.hf.released import released_config
+from dstrain.models.hf.tokenizer_files import TokenizerFiles
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,12 @@ class Architecture:
     def diffusion(self) -> DiffusionInfo | None:
         """How the model was trained, if it is known to be a diffusion model."""
         values = getattr(self.config, "diffusion", None)
-        return DiffusionInfo.model_validate(values) if values else None
+        try:
+            return DiffusionInfo.model_validate(values) if values else None
+        except ValidationError as error:
+            mistake = error.errors()[0]
+            key = ".".join(map(str, ["diffusion", *mistake["loc"]]))
+            raise UserError(f"Correct {key} in the config.json of {self.name}: {mistake['msg']}.") from None
 
     @property
     def family(self) -> Family:
@@ -78,11 +86,8 @@ class Architecture:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """The tokenizer, loaded at first use. `tokenizer.stock` is the transformers tokenizer inside it."""
-        folder = self.tokenizer_folder or self.folder
         try:
-            stock = transformers.AutoTokenizer.from_pretrained(
-                folder, config=self.config, trust_remote_code=False
-            )
+            stock = TokenizerFiles(self.tokenizer_folder or self.folder).load(self.config)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise UserError(f"Cannot load the tokenizer of {self.name}: {first_line(error)}") from None
         if not Tokenizer.supports(stock):
@@ -107,6 +112,8 @@ class Architecture:
 def load_architecture(name: str, revision: str | None = None) -> Architecture:
     """Read a model's config, without fetching its weights. Remote code never runs.
 
+    A released diffusion checkpoint, such as LLaDA, gets the config of the stock class that computes the same.
+
     Args:
         name: A Hub name or a local folder, of a model or an adapter.
         revision: A branch, tag or commit on the Hub.
@@ -126,10 +133,17 @@ def load_architecture(name: str, revision: str | None = None) -> Architecture:
             base.config.update(info.resized | info.model_dump(include={"diffusion"}, exclude_defaults=True))
         tokenizer_folder = None if any(folder.glob("tokenizer*")) else base.folder
         return Architecture(name, folder, base.config, tokenizer_folder, resized=bool(info and info.resized))
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # configs validate themselves with errors of many types
-        raise UserError(f"Cannot use the config.json of {name}: {first_line(error)}") from None
+    config = _read_config(name, folder)
     if getattr(config, "quantization_config", None):
         raise UserError(f"{name} is quantised. Use the model that it was made from.")
     return Architecture(name, folder, config)
+
+
+def _read_config(name: str, folder: Path) -> Any:
+    try:
+        released = released_config(name, folder)
+        return released or transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except UserError:
+        raise
+    except Exception as error:  # configs validate themselves with errors of many types
+        raise UserError(f"Cannot use the config.json of {name}: {first_line(error)}") from None

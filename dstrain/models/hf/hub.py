@@ -44,6 +44,17 @@ def is_adapter(folder: Path) -> bool:
     return (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file()
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    """Read one of a model's JSON files, each of which holds an object."""
+    try:
+        values = json.loads(path.read_bytes())
+        if not isinstance(values, dict):
+            raise ValueError("it holds no JSON object")
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} is damaged ({first_line(error)}). Download or copy it again.") from None
+    return values
+
+
 def read_adapter_config(folder: Path) -> dict[str, Any]:
     """Read the folder's `adapter_config.json`, and check that it names a base model."""
     path = folder / ADAPTER_CONFIG

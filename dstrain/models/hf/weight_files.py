@@ -4,7 +4,7 @@ import json
 import math
 import pickle
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -14,18 +14,20 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from dstrain.errors import UserError, first_line
-from dstrain.models.hf.hub import fetch_weights
+from dstrain.models.hf.hub import fetch_weights, read_json
+from dstrain.models.hf.llada import llama_weight_name
 from dstrain.storage.reader import SafetensorsFile
-from dstrain.storage.tensors import Overlay, TensorSource, read_by_rows
+from dstrain.storage.tensors import Overlay, Renamed, TensorSource, read_by_rows
 
 _SAMPLED_ELEMENTS = 1024
 
 
 class WeightFiles:
-    """A `TensorSource` over weight files, under the names that the files use."""
+    """A `TensorSource` over weight files, under the files' own names or what `rename` makes of them."""
 
-    def __init__(self, paths: list[Path]) -> None:
-        self._files = Overlay(*map(_open, reversed(paths)))
+    def __init__(self, paths: list[Path], rename: Callable[[str], str] | None = None) -> None:
+        files = Overlay(*map(_open, reversed(paths)))
+        self._files = Renamed(files, {rename(name): name for name in files.shapes}) if rename else files
         self.shapes = self._files.shapes
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
@@ -50,11 +52,16 @@ class WeightFiles:
 def open_weights(model: str | Path, revision: str | None = None) -> WeightFiles:
     """Open the weights of a local or Hub model, without reading them. An adapter gives its base model's."""
     folder = fetch_weights(str(model), revision)
+    is_llada = read_json(folder / "config.json").get("model_type") == "llada"
+    return WeightFiles(_weight_paths(folder), llama_weight_name if is_llada else None)
+
+
+def _weight_paths(folder: Path) -> list[Path]:
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).is_file():
-            return WeightFiles([folder / name])
+            return [folder / name]
         if (index := folder / f"{name}.index.json").is_file():
-            return WeightFiles([folder / shard for shard in _listed_shards(index)])
+            return [folder / shard for shard in _listed_shards(index)]
     raise UserError(f"{folder} has shards of weights, but not the index.json file that lists them.")
 
 
