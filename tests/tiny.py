@@ -7,7 +7,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from dstrain.models.hf.model_types import types_in
+from dstrain.models.hf.model_types import MODEL_TYPES, types_in
 
 WORDS = {
     "eins": "one", "zwei": "two", "drei": "three", "vier": "four", "rot": "red", "blau": "blue",
@@ -16,6 +16,24 @@ WORDS = {
 UNUSED_WORDS = ["Zebra", "zebra", "Tiger", "tiger", "Kamel", "camel"]
 
 MASKED_TYPES = types_in("masked")
+REPLACEABLE_TYPES = [name for name in MASKED_TYPES if MODEL_TYPES[name].replaceable_attention]
+"""The masked LMs whose attention a method can replace."""
+
+MASKED_SETTINGS = {
+    "deberta-v2": {  # as in microsoft/deberta-v2-xlarge
+        "relative_attention": True,
+        "position_buckets": 8,
+        "pos_att_type": ["p2c", "c2p"],
+        "share_att_key": True,
+        "norm_rel_ebd": "layer_norm",
+        "position_biased_input": False,
+        "conv_kernel_size": 3,
+    },
+    "electra": {"embedding_size": 12},
+    "esm": {"position_embedding_type": "rotary", "token_dropout": True},
+    # A window that the examples outgrow.
+    "modernbert": {"local_attention": 6, "cls_token_id": 0, "sep_token_id": 2},
+}
 
 
 def make_rows(count, seed=0, longest=9):
@@ -49,6 +67,14 @@ def make_tokenizer():
     )
 
 
+def make_protein_tokenizer(folder):
+    """ESM's own class, which has no `tokenizers` backend, with a token for each amino acid."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tokens = ["<cls>", "<pad>", "<eos>", "<unk>", *"ACDEFGHIKLMNPQRSTVWY.-", "<null_1>", "<mask>"]
+    (folder / "vocab.txt").write_text("\n".join(tokens))
+    return transformers.EsmTokenizer(str(folder / "vocab.txt"), sep_token="<eos>")
+
+
 def save_model(folder, auto_class, config, tokenizer, seed=0):
     """Biases and norms are random too, so that a weight which failed to load shows."""
     torch.manual_seed(seed)
@@ -61,12 +87,18 @@ def save_model(folder, auto_class, config, tokenizer, seed=0):
     return folder
 
 
-def save_masked_model(folder, model_type="xlm-roberta", seed=0, **settings):
-    tokenizer = make_tokenizer()
+def save_masked_model(folder, model_type="xlm-roberta", seed=0, tokenizer=None, **settings):
+    tokenizer = tokenizer or make_tokenizer()
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 22}
     ids = {"vocab_size": len(tokenizer), "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
-    if model_type == "modernbert":  # a window that the examples outgrow
-        settings = {"local_attention": 6, "cls_token_id": 0, "sep_token_id": 2, **settings}
-    values = {**sizes, **ids, "max_position_embeddings": 66, **settings}
+    if model_type == "esm":
+        ids["mask_token_id"] = tokenizer.mask_token_id
+    values = {
+        **sizes,
+        **ids,
+        "max_position_embeddings": 66,
+        **MASKED_SETTINGS.get(model_type, {}),
+        **settings,
+    }
     config = transformers.AutoConfig.for_model(model_type, **values)
     return save_model(folder, transformers.AutoModelForMaskedLM, config, tokenizer, seed)

@@ -13,7 +13,7 @@ from tests.reference import assert_close_overall, logged, saved_tensors
 TRIMMED = ("model.trim_vocab=true", "train.eps=1e-4")
 
 
-@pytest.fixture(scope="module", params=["xlm-roberta", "bert", "modernbert"])
+@pytest.fixture(scope="module", params=["xlm-roberta", "bert", "modernbert", "deberta-v2", "electra"])
 def trained(request, make_config, masked_model, tmp_path_factory):
     base = masked_model(request.param)
     return base, train_here(make_config(tmp_path_factory.mktemp("trimmed"), f"model.name={base}", *TRIMMED))

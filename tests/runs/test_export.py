@@ -39,7 +39,8 @@ def run(make_config, tmp_path_factory):
 def test_plain_transformers_loads_the_trained_weights_tied(make_config, masked_model, tmp_path, model_type):
     outcome = train_here(make_config(tmp_path, f"model.name={masked_model(model_type)}", "train.steps=1"))
     model, base = stock(outcome.model), stock(masked_model(model_type))
-    assert_holds(model, saved_tensors(tmp_path))
+    frozen = {f"model.{name}": weight for name, weight in base.named_parameters() if "contact_head" in name}
+    assert_holds(model, saved_tensors(tmp_path) | frozen)
     assert model.get_input_embeddings().weight is model.get_output_embeddings().weight
     assert model.config.to_diff_dict() == base.config.to_diff_dict()  # its own dropout, not the run's
 

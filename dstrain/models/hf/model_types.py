@@ -11,6 +11,8 @@ from typing import Any, Literal
 import torch.nn.functional as F
 from torch import Tensor
 
+from dstrain.models.encoder_steps import DebertaSteps, ElectraSteps, EncoderSteps, EsmSteps, ModernBertSteps
+
 Family = Literal["masked", "causal", "seq2seq"]
 
 
@@ -51,6 +53,17 @@ class ModelType:
         r"\.(DenseReluDense\.wo|mlp\.(down_proj|c_proj|dense_4h_to_h|fc2|Wo)|\d+\.(fc2|output\.dense))$"
     )
     """The same for the feed-forward block."""
+    steps: type[EncoderSteps] = EncoderSteps
+    """Masked LMs: how to run the embedding block and a layer."""
+    output_weights: Callable[[Any], tuple[Tensor, Tensor] | None] = lambda model: None
+    """Masked LMs: the matrix and the bias that give the logits, where no one module holds both."""
+    unused_modules: tuple[str, ...] = ()
+    """Masked LMs: the paths from the backbone to modules that the logits do not need, which stay frozen."""
+
+
+def _deberta_head(model: Any, hidden: Tensor) -> Tensor:
+    head = model.cls.predictions.transform if model.legacy else model.lm_predictions.lm_head
+    return head.LayerNorm(head.transform_act_fn(head.dense(hidden)))
 
 
 _CAUSAL = ModelType("causal")
@@ -66,6 +79,20 @@ MODEL_TYPES = {
         "masked", lambda model, hidden: model.cls.predictions.transform(hidden), residual_in_attention=True
     ),
     "camembert": replace(_ROBERTA, lora_targets=("query", "value")),
+    "deberta-v2": ModelType(  # and v3
+        "masked",
+        head=_deberta_head,
+        steps=DebertaSteps,
+        output_weights=lambda model: (
+            None if model.legacy else (model.get_input_embeddings().weight, model.lm_predictions.lm_head.bias)
+        ),
+        replaceable_attention=False,
+        # Microsoft's configs give the legacy head, and their files hold its weights under the other's names.
+        weight_names={
+            "cls.predictions.transform.": "lm_predictions.lm_head.",
+            "cls.predictions.bias": "lm_predictions.lm_head.bias",
+        },
+    ),
     "distilbert": ModelType(
         "masked",
         head=lambda model, hidden: model.vocab_layer_norm(model.activation(model.vocab_transform(hidden))),
@@ -75,8 +102,27 @@ MODEL_TYPES = {
         attention_output=r"\.out_lin$",
         feed_forward_output=r"\.lin2$",
     ),
+    "electra": ModelType(
+        "masked",
+        head=lambda model, hidden: model.generator_predictions(hidden),
+        steps=ElectraSteps,
+        residual_in_attention=True,
+    ),
+    "esm": replace(
+        _ROBERTA,
+        final_norm="encoder.emb_layer_norm_after",
+        steps=EsmSteps,
+        output_weights=lambda model: (model.lm_head.decoder.weight, model.lm_head.bias),
+        unused_modules=("contact_head",),
+        lora_targets=("query", "value"),
+    ),
     "modernbert": ModelType(
-        "masked", lambda model, hidden: model.head(hidden), "layers", "final_norm", lora_targets=("Wqkv",)
+        "masked",
+        head=lambda model, hidden: model.head(hidden),
+        layers="layers",
+        final_norm="final_norm",
+        steps=ModernBertSteps,
+        lora_targets=("Wqkv",),
     ),
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,

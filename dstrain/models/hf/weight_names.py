@@ -14,7 +14,9 @@ from dstrain.models.meta_device import parameter_aliases, set_parameter
 
 log = logging.getLogger(__name__)
 
-_HARMLESS_EXTRAS = r"pooler\.|seq_relationship\.|position_ids$|inv_freq$|attn\.(masked_)?bias$"
+_HARMLESS_EXTRAS = r"pooler\.|seq_relationship\.|position_ids$|inv_freq$|attn\.(masked_)?bias$|\._weight$"
+_DISCRIMINATOR_HEADS = ("discriminator_predictions.", "mask_predictions.")
+"""The heads that detect replaced tokens: ELECTRA's and DeBERTa-v3's."""
 
 
 def match_weights(model: Any, files: WeightFiles, model_name: str) -> dict[str, str]:
@@ -25,7 +27,8 @@ def match_weights(model: Any, files: WeightFiles, model_name: str) -> dict[str, 
     warning.
     """
     stored = {name: key for name in model.state_dict() if (key := _stored_name(name, model, files))}
-    _report_extras(set(files.shapes) - set(stored.values()), model, model_name)
+    discriminator = {key for key in files.shapes if key.startswith(_DISCRIMINATOR_HEADS)}
+    _report_extras(set(files.shapes) - set(stored.values()) - discriminator, model, model_name)
     for name, key in stored.items():
         _check_shape(tuple(_tensor(model, name).shape), files, key, model_name)
 
@@ -44,7 +47,12 @@ def match_weights(model: Any, files: WeightFiles, model_name: str) -> dict[str, 
             else:
                 stored[name] = leader
     if missing:
-        raise UserError(_explain_missing(missing, model.base_model_prefix, model_name))
+        raise UserError(_explain_missing(missing, model.base_model_prefix, model_name, bool(discriminator)))
+    if discriminator:
+        log.warning(
+            f"{model_name} was pretrained to detect replaced tokens, not to fill in masks. Its "
+            "language-model head is poor: expect a high loss at first, and train every weight."
+        )
     return stored
 
 
@@ -59,10 +67,13 @@ def _stored_name(name: str, model: Any, files: WeightFiles) -> str | None:
     Older files call a norm's weights gamma and beta, and some leave out the backbone's prefix.
     """
     legacy = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
+    on_hub = name
     for ours, stored in model_type_of(model.config).weight_names.items():
-        legacy = legacy.replace(ours, stored)
-    prefix = f"{model.base_model_prefix}."
-    spellings = (name, legacy, name.removeprefix(prefix), legacy.removeprefix(prefix))
+        on_hub = on_hub.replace(ours, stored)
+    spellings = [name, legacy, on_hub]
+    spellings += [spelling.removeprefix(f"{model.base_model_prefix}.") for spelling in spellings]
+    if name.endswith("rotary_emb.inv_freq"):  # ESM's files hold it for each layer, rounded to fp16
+        spellings += [key for key in files.shapes if key.endswith("rotary_embeddings.inv_freq")]
     return next((spelling for spelling in spellings if spelling in files.shapes), None)
 
 
@@ -74,7 +85,7 @@ def _check_shape(expected: tuple[int, ...], files: WeightFiles, key: str, model_
         )
 
 
-def _explain_missing(missing: list[str], backbone: str, model_name: str) -> str:
+def _explain_missing(missing: list[str], backbone: str, model_name: str, is_discriminator: bool) -> str:
     listed = _listed(missing)
     if all(".experts." in name or ".gate." in name for name in missing):
         return (
@@ -83,6 +94,11 @@ def _explain_missing(missing: list[str], backbone: str, model_name: str) -> str:
         )
     if any(name.startswith(f"{backbone}.") for name in missing):
         return f"The weights of {model_name} are not complete: they lack {listed}."
+    if is_discriminator:
+        return (
+            f"{model_name} is a discriminator, which has no language-model head. "
+            "Use its generator, such as google/electra-base-generator."
+        )
     return (
         f"{model_name} has no language-model head: its weights lack {listed}. "
         "Use the pretrained model, not a classifier or an embedder made from it."

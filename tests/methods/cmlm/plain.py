@@ -20,10 +20,13 @@ def mixed_pass(model, source, target):
     if config.model_type == "modernbert":
         near = (torch.arange(size)[:, None] - torch.arange(size)).abs() <= config.local_attention // 2
         mask = {"full_attention": mask, "sliding_attention": mask & near}
+    inputs = {"input_ids": torch.tensor([[*source, *target]])}
+    if config.model_type == "esm":  # its token dropout counts each side's masks alone
+        sides = [model.esm.embeddings(torch.tensor([side])) for side in (source, target)]
+        inputs = {"inputs_embeds": torch.cat(sides, dim=1)}
     states = []
     with model.base_model.register_forward_hook(lambda _, __, output: states.append(output[0][0])):
-        ids = torch.tensor([[*source, *target]])
-        logits = model(input_ids=ids, position_ids=positions[None], attention_mask=mask).logits[0]
+        logits = model(**inputs, position_ids=positions[None], attention_mask=mask).logits[0]
     return states[0], logits
 
 

@@ -69,7 +69,7 @@ def test_both_start_markers_have_position_two(masked_model):
     assert seen == [*range(2, 2 + len(source)), *range(2, 2 + len(target))]
 
 
-@pytest.mark.parametrize("model_type", tiny.MASKED_TYPES)
+@pytest.mark.parametrize("model_type", tiny.REPLACEABLE_TYPES)
 def test_cached_states_equal_joint_ones(masked_model, model_type):
     model = replica(masked_model(model_type))
     sources, targets = zip(*(sides(model.method, example) for example in EXAMPLES), strict=True)

@@ -27,7 +27,8 @@ def plain_trace(config):
     model = transformers.AutoModelForMaskedLM.from_pretrained(config.model.name).eval()
     meta_model = base_meta_model(config, method, base_files(config.model))
     head = read_whole(meta_model.weights, "heads.length.weight").clone().requires_grad_()
-    names = [name for name in meta_model.network.weights() if name.startswith("model.")]
+    weights = meta_model.network.weights()
+    names = [name for name in weights if name.startswith("model.") and weights[name].requires_grad]
     parameters = {name: model.get_parameter(name.removeprefix("model.")) for name in names}
 
     step_loss = partial(plain.step_loss, model, head, spec)
@@ -35,7 +36,7 @@ def plain_trace(config):
     return train_plainly({**parameters, "heads.length.weight": head}, step_loss, rates, config.train)
 
 
-@pytest.mark.parametrize("model_type", tiny.MASKED_TYPES)
+@pytest.mark.parametrize("model_type", tiny.REPLACEABLE_TYPES)
 def test_packed_training_equals_plain_transformers(make_config, masked_model, tmp_path, model_type):
     config = make_config(tmp_path, *CMLM, f"model.name={masked_model(model_type)}")
     train_here(config)

@@ -30,12 +30,13 @@ class PlainDiffusion:
         self.rows = [json.loads(line) for line in lines]
 
         # The length head is new, so its starting weights are all that is taken from dstrain.
-        start = base_meta_model(config, self.spec.method, base_files(config.model)).weights
+        start = base_meta_model(config, self.spec.method, base_files(config.model))
         self.parameters = {
             name: self.model.get_parameter(name.removeprefix("model."))
             if name.startswith("model.")
-            else nn.Parameter(read_whole(start, name).clone())
-            for name in start.shapes
+            else nn.Parameter(read_whole(start.weights, name).clone())
+            for name, weight in start.network.weights().items()
+            if weight.requires_grad
         }
 
     def trace(self):

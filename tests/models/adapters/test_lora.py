@@ -107,7 +107,7 @@ def test_two_ranks_with_gradient_checkpointing_equal_plain_peft(make_config, mas
 
 @pytest.mark.parametrize("model_type", tiny.MASKED_TYPES)
 def test_a_new_adapter_is_on_attention_and_changes_nothing(make_config, masked_model, tmp_path, model_type):
-    config = make_config(tmp_path, *LORA, f"model.name={masked_model(model_type)}")
+    config = make_config(tmp_path, *LORA, "method.name=diffusion", f"model.name={masked_model(model_type)}")
     meta_model = base_meta_model(config, build_run_spec(config).method, base_files(config.model))
     trained = [name for name, weight in meta_model.network.model.named_parameters() if weight.requires_grad]
     assert all(re.search(r"\.(attention|attn)\.(self\.)?(q|v|Wqkv)\w*\.lora_", name) for name in trained)
