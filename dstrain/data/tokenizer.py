@@ -8,6 +8,8 @@ from typing import Any
 import tokenizers
 import xxhash
 
+from dstrain.data.esm_tokenizer import esm_backend, is_esm
+
 
 class Tokenizer:
     """A wrapper of a transformers tokenizer that encodes special tokens in users' text as plain text.
@@ -21,7 +23,7 @@ class Tokenizer:
     @staticmethod
     def supports(stock: Any) -> bool:
         """Return whether a transformers tokenizer can be wrapped."""
-        return hasattr(stock, "backend_tokenizer")
+        return hasattr(stock, "backend_tokenizer") or is_esm(stock)
 
     @cached_property
     def special_ids(self) -> frozenset[int]:
@@ -68,7 +70,7 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text of `ids`, without special tokens or surrounding whitespace."""
         text = self.stock.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return text.strip()
+        return text.replace(" ", "") if is_esm(self.stock) else text.strip()  # ESM spaces out its residues
 
     def save(self, folder: Path) -> None:
         self.stock.save_pretrained(folder)
@@ -88,6 +90,8 @@ class Tokenizer:
         return self._bare_copy()
 
     def _bare_copy(self) -> tokenizers.Tokenizer:
+        if is_esm(self.stock):
+            return esm_backend(self.stock)
         backend = tokenizers.Tokenizer.from_str(self.stock.backend_tokenizer.to_str())
         backend.no_padding()
         backend.no_truncation()
