@@ -144,7 +144,7 @@ def _with_dropout(config: Any, dropout: float | None) -> Any:
     config = copy.deepcopy(config)
     if dropout is not None:
         for key, value in config.to_dict().items():
-            if ("dropout" in key or key.endswith("pdrop")) and isinstance(value, int | float):
+            if ("dropout" in key or key.endswith("pdrop")) and type(value) in (int, float):  # not a flag
                 setattr(config, key, dropout)
     return config
 

@@ -185,3 +185,10 @@ def test_a_folding_model_is_refused(network_of, tmp_path):
     config.save_pretrained(tmp_path)
     with pytest.raises(UserError, match="predicts protein structures"):
         network_of(tmp_path)
+
+
+def test_a_bf16_export_keeps_esms_rotary_frequencies(make_config, masked_model, tmp_path):
+    outcome = train_here(make_config(tmp_path / "run", f"model.name={masked_model('esm')}", "train.steps=1"))
+    dstrain.export(outcome.output, tmp_path / "bf16", dtype="bf16")
+    exported, base = (stock(folder).esm.rotary_emb for folder in (tmp_path / "bf16", masked_model("esm")))
+    assert torch.equal(exported.inv_freq, base.inv_freq)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,6 +49,9 @@ class Cmlm(MaskedMethod):
         if not self.settings.length_weight:
             return {}
         return {"length": nn.Linear(self.architecture.config.hidden_size, self.max_length, bias=False)}
+
+    def prepare_network(self, network: Any) -> None:
+        network.require_replaceable_attention()
 
     def terms(self, examples: Sequence[Tokens]) -> dict[str, Term]:
         """Divide the token loss by the expected number of masks. `terms_at` uses the exact number."""

@@ -64,7 +64,7 @@ def write_export(
 
 
 def _write_shards(folder: Path, weights: TensorSource, dtype: torch.dtype, shard_bytes: int) -> None:
-    sizes = {name: TensorSpec(shape, dtype).nbytes for name, shape in weights.shapes.items()}
+    sizes = {name: _spec(weights, name, dtype).nbytes for name in weights.shapes}
     shards: list[list[str]] = [[]]
     for name, size in sizes.items():
         if shards[-1] and sum(sizes[other] for other in shards[-1]) + size > shard_bytes:
@@ -84,5 +84,10 @@ def _write_shards(folder: Path, weights: TensorSource, dtype: torch.dtype, shard
 
 def write_tensors(path: Path, weights: TensorSource, names: list[str], dtype: torch.dtype) -> None:
     """Write the named tensors to one safetensors file, converted to `dtype`."""
-    specs = {name: TensorSpec(weights.shapes[name], dtype) for name in names}
+    specs = {name: _spec(weights, name, dtype) for name in names}
     write_safetensors(path, specs, lambda name: read_whole(weights, name))
+
+
+def _spec(weights: TensorSource, name: str, dtype: torch.dtype) -> TensorSpec:
+    """Rotary frequencies stay in fp32, since positions would multiply their rounding error."""
+    return TensorSpec(weights.shapes[name], torch.float32 if name.endswith("inv_freq") else dtype)
