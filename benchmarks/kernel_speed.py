@@ -3,7 +3,8 @@
     python benchmarks/kernel_speed.py
 
 It needs only torch and triton. The default sizes are those of XLM-R-XXL's head. Without a GPU it runs the
-kernels in Triton's interpreter, which shows that the script works and nothing about speed.
+kernels in Triton's interpreter, which shows that the script works and nothing about speed. Sparse attention
+is timed beside PyTorch's fused attention under a dense mask.
 """
 
 import argparse
@@ -21,8 +22,9 @@ import torch
 import torch.nn.functional as F
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from dstrain.kernels import cross_entropy, cross_entropy_hessian, masking, neumann
+from dstrain.kernels import cross_entropy, cross_entropy_hessian, masking, neumann, range_attention
 from dstrain.kernels.philox import RANGE
+from dstrain.kernels.sdpa import sdpa
 
 Contenders = dict[str, Callable[[], object]]
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -32,7 +34,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--width", type=int, default=4096)
     parser.add_argument("--vocabulary", type=int, default=250_880)
-    parser.add_argument("--rows", type=int, default=2048, help="the scored positions")
+    parser.add_argument("--rows", type=int, default=2048, help="the scored positions, or an example's tokens")
     parser.add_argument("--shard", type=int, default=1 << 27, help="the elements of a Neumann vector")
     parser.add_argument("--repeats", type=int, default=10)
     parser.add_argument("--backend", default="inductor", help="torch.compile's")
@@ -148,7 +150,36 @@ def terms(options: argparse.Namespace, compiled: Callable) -> Contenders:
     return {name: partial(path, *vectors, 1e-5, 1) for name, path in paths.items()}
 
 
-KERNELS = {masking: masks, cross_entropy: losses, cross_entropy_hessian: products, neumann: terms}
+def attentions(options: argparse.Namespace, compiled: Callable) -> Contenders:
+    """Forward and backward over both copies of one example, in block diffusion with blocks of 16."""
+    bounds = range_attention.block_diffusion_bounds(options.rows, block_size=16)
+    ranges, mask = range_attention.KeyRanges(bounds, DEVICE), range_attention.visible(bounds.to(DEVICE))
+    head_width = min(128, options.width)
+    shape = len(bounds), options.width // head_width, head_width
+    *inputs, upstream = (
+        torch.randn(shape, device=DEVICE, dtype=precision()).requires_grad_() for _ in range(4)
+    )
+
+    def dense(*inputs: torch.Tensor) -> torch.Tensor:
+        return sdpa(*(states.transpose(0, 1)[None] for states in inputs), attn_mask=mask)[0].transpose(0, 1)
+
+    paths = {
+        "dstrain": partial(range_attention.range_attention, ranges=ranges, scale=None),
+        "dense SDPA": dense,
+    }
+    return {
+        name: lambda path=path: torch.autograd.grad(path(*inputs), inputs, upstream)
+        for name, path in paths.items()
+    }
+
+
+KERNELS = {
+    masking: masks,
+    cross_entropy: losses,
+    cross_entropy_hessian: products,
+    neumann: terms,
+    range_attention: attentions,
+}
 
 if __name__ == "__main__":
     main()

@@ -146,7 +146,7 @@ def _kernels(ranks: Ranks) -> Iterator[Finding]:
 
 
 def _self_checks() -> dict[str, SelfCheck]:
-    from dstrain.kernels import cross_entropy, cross_entropy_hessian, masking, neumann
+    from dstrain.kernels import cross_entropy, cross_entropy_hessian, masking, neumann, range_attention
     from dstrain.models.attention import flash, mixing, packed  # slow, so only where it is needed
 
     return {
@@ -158,6 +158,7 @@ def _self_checks() -> dict[str, SelfCheck]:
         "variable-length attention": packed.self_check,
         "attention dropout": flash.dropout_self_check,
         "variable-length mix attention": mixing.self_check,
+        "sparse attention": range_attention.self_check,
     }
 
 

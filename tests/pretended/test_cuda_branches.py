@@ -130,7 +130,7 @@ def test_a_method_trains_validates_resumes_and_generates(results, configure, nam
 def test_every_kernel_passes_its_self_check(results):
     assert results["fallbacks"] == []
     assert {passed for _, passed, _ in results["doctor"]} == {True}
-    assert sum(topic == "kernels" for topic, _, _ in results["doctor"]) == 8
+    assert sum(topic == "kernels" for topic, _, _ in results["doctor"]) == 9
 
 
 def test_kernels_are_launched_on_the_gpu_of_their_tensors(results):
