@@ -39,6 +39,8 @@ class ModelConfig(Settings):
     """`random` takes only the architecture and the tokenizer."""
     dropout: Fraction | None = None
     """Replaces every dropout rate during training. By default the model keeps its own."""
+    max_positions: PositiveInt | None = None
+    """Interpolate a masked LM's learned positions, such as XLM-R's 512, to so many. `data.max_length` follows."""
     trim_vocab: bool = False
     """Train only the vocabulary rows that the training data uses."""
     adapter: AdapterConfig | None = None
@@ -202,6 +204,11 @@ class Config(Settings):
         if self.checkpoint.keep_best and not self.data.validates:
             raise ValueError("checkpoint.keep_best goes by the validation loss, so it needs data.valid.")
         return self
+
+    @property
+    def max_length(self) -> int | None:
+        """The most tokens in an example, or None for the model's default."""
+        return self.data.max_length or self.model.max_positions
 
     def anchored(self) -> Self:
         """Return a copy with absolute paths, which means the same from any working directory."""

@@ -13,7 +13,7 @@ from dstrain.config.adapter import AdapterConfig
 from dstrain.errors import UserError
 from dstrain.experts.stored_model import PretrainedBase, StoredModel, check_alike
 from dstrain.experts.sums import WeightedSum, base_share, lora_sum, mean
-from dstrain.methods.registry import UNTUNED
+from dstrain.methods.registry import untuned_method
 from dstrain.models.adapters.bottleneck import Bottlenecks
 from dstrain.models.adapters.files import Adapter, write_adapter
 from dstrain.models.adapters.lora import Lora
@@ -121,7 +121,8 @@ class Merger:
         """Return the merge's export metadata, with the first expert's method and decoding settings."""
         first, base = self.experts[0], self.pretrained.base if self.pretrained else None
         values = {
-            "method": UNTUNED[self.architecture.family],
+            "method": untuned_method(self.architecture),
+            "diffusion": self.architecture.diffusion,
             "max_length": self.architecture.checked_max_length(None),
             "base_model": first.name,
             **(first.info.model_dump() if first.info else {}),
@@ -149,7 +150,10 @@ def _check_compatible(experts: list[StoredModel], architecture: Architecture) ->
             and first.adapter.config != cast(Bottlenecks, other.adapter).config
         ):
             raise UserError(f"{pair} differ in reduction or train_norms, so they have no mean.")
-        if _vocabulary(load_architecture(other.name)) != vocabulary:
+        own = load_architecture(other.name)
+        if _denoising(own) != _denoising(architecture):
+            raise UserError(f"{pair} differ in their attention, shift or mask token, so they have no mean.")
+        if _vocabulary(own) != vocabulary:
             raise UserError(f"{pair} have different tokenizers, so they are not experts of one base model.")
     _check_same("base models", {expert.name: expert.base_fingerprint() for expert in experts})
     methods = {expert.name: expert.info.method for expert in experts if expert.info}
@@ -163,6 +167,12 @@ def _check_same(what: str, values: dict[str, str | None]) -> None:
     if len(owners) > 1:
         one, other, *_ = sorted(owners.values())
         raise UserError(f"{one} and {other} come from different {what}, so they cannot be merged.")
+
+
+def _denoising(architecture: Architecture) -> object:
+    """Return what a causal diffusion model's weights depend on, or None for any other model."""
+    info = architecture.diffusion if architecture.family == "causal" else None
+    return info and (info.shift, info.block_size, info.mask_token_id)
 
 
 def _vocabulary(architecture: Architecture) -> str:

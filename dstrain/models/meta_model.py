@@ -18,6 +18,7 @@ from dstrain.models.adapters.mask_offset import MASK_OFFSET, MASK_OFFSET_WEIGHT,
 from dstrain.models.causal import CausalNetwork
 from dstrain.models.hf.architecture import Architecture
 from dstrain.models.hf.export_format import HEADS_FILE, saved_heads
+from dstrain.models.hf.positions import stretch_model
 from dstrain.models.hf.weight_files import WeightFiles
 from dstrain.models.hf.weight_names import match_weights
 from dstrain.models.initialisation import InitialWeights, reset_parameters
@@ -79,9 +80,14 @@ def build_meta_model(
     """
     network_class = NETWORKS[architecture.family]
     network_class.check(architecture)
+    # The model is matched to its files at their sizes, and enlarged after that.
+    stored = architecture.stored_sizes if files else {}
+    config = _with_dropout(architecture.config, dropout)
+    config.update(stored)
+    stored_rows = config.vocab_size
     with on_meta_device():
         model = network_class.auto_class.from_config(
-            _with_dropout(architecture.config, dropout),
+            config,
             attn_implementation=network_class.attention_for(architecture),
             dtype=torch.float32,
             trust_remote_code=False,
@@ -93,8 +99,10 @@ def build_meta_model(
     if files is None:
         model_weights = InitialWeights(model, model._init_weights, seed, "model.")
     else:
-        stored = match_weights(model, files, architecture.name)
-        model_weights = Renamed(files, {f"model.{name}": key for name, key in stored.items()})
+        keys = match_weights(model, files, architecture.name)
+        model_weights = Renamed(files, {f"model.{name}": key for name, key in keys.items()})
+    if "max_position_embeddings" in stored:
+        model_weights = stretch_model(model, model_weights, architecture)
     if saved := saved_adapter(architecture.folder, architecture.name) if files else None:
         saved.check_fit(model, architecture.name)
     model_weights = _adapted(model, model_weights, adapter, saved, seed)
@@ -102,8 +110,9 @@ def build_meta_model(
 
     head_weights = _head_weights(heads, architecture, files is not None, seed, new_heads)
     weights: TensorSource = Overlay(model_weights, head_weights)
+    network.grow_vocabulary(architecture.config.vocab_size)
     prepare(network)
-    if model.config.vocab_size > architecture.config.vocab_size:
+    if model.config.vocab_size > stored_rows:
         weights = GrownWeights(weights, network.vocabulary_weights(), model.config.vocab_size)
     buffers = {name: buffer for name, buffer in network.named_buffers() if name in weights.shapes}
     for name, buffer in buffers.items():

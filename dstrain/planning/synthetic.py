@@ -21,6 +21,7 @@ from dstrain.config.schema import Config, ModelConfig
 from dstrain.errors import UserError
 from dstrain.models.hf.architecture import load_architecture
 from dstrain.models.hf.hub import resolve_base_model
+from dstrain.models.hf.positions import stretch_config
 from dstrain.models.meta_model import MetaModel
 from dstrain.runs.base_model import base_meta_model
 from dstrain.storage.tensors import Shape
@@ -68,7 +69,9 @@ def synthetic_spec(config: Config, lengths: SyntheticLengths, whole_steps: bool)
         _ = architecture.family  # refuses what is not a language model
         words = _write_tokenizer(folder, architecture.config.vocab_size)
         try:
-            max_length = architecture.checked_max_length(config.data.max_length)
+            if config.model.max_positions:
+                stretch_config(architecture, config.model.max_positions)
+            max_length = architecture.checked_max_length(config.max_length)
             response = lengths.response_within(config.data, max_length)
             prompt = min(lengths.prompt or max_length, max_length - response)
             step = config.train.examples_per_step or (config.train.batch_tokens or 0) // (prompt + response)
@@ -116,8 +119,7 @@ def _model_sizes(model: ModelConfig) -> str:
     """Return the text of the model's config.json. A recipe's model has it bundled, and needs no download."""
     if not Path(model.name).exists() and (shipped := recipes.architecture(model.name)):
         return json.dumps(shipped)
-    folder = load_architecture(*resolve_base_model(model.name, model.revision)).folder
-    return (folder / "config.json").read_text(encoding="utf-8")
+    return load_architecture(*resolve_base_model(model.name, model.revision)).config.to_json_string()
 
 
 def _write_tokenizer(folder: Path, vocabulary: int) -> list[str]:

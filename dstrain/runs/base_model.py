@@ -2,8 +2,18 @@
 
 from dstrain.config.schema import Config, ModelConfig
 from dstrain.methods.base import Method
+from dstrain.models.hf.architecture import Architecture, load_architecture
+from dstrain.models.hf.positions import stretch_config
 from dstrain.models.hf.weight_files import WeightFiles, open_weights
 from dstrain.models.meta_model import MetaModel, build_meta_model
+
+
+def base_architecture(model: ModelConfig) -> Architecture:
+    """Read the base model's config, and give it the positions that `model.max_positions` asks for."""
+    architecture = load_architecture(model.name, model.revision)
+    if model.max_positions:
+        stretch_config(architecture, model.max_positions)
+    return architecture
 
 
 def base_files(model: ModelConfig) -> WeightFiles | None:

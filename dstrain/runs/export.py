@@ -17,7 +17,8 @@ from dstrain.methods.learned import write_learned
 from dstrain.methods.registry import create_method
 from dstrain.models.adapters.files import write_adapter
 from dstrain.models.adapters.lora import FoldedWeights, Lora, without_lora
-from dstrain.models.hf.architecture import load_architecture
+from dstrain.models.adapters.mask_offset import MASK_OFFSET_WEIGHT, FoldedMaskOffset
+from dstrain.models.hf.architecture import Architecture, load_architecture
 from dstrain.models.hf.export_format import SHARD_BYTES, write_export
 from dstrain.models.hf.export_info import ExportInfo, read_export_info
 from dstrain.models.hf.hub import resolve_base_model
@@ -47,8 +48,8 @@ def export_checkpoint(
 ) -> None:
     """Write a checkpoint's weights to the folder `target`, atomically, as a whole model or an adapter.
 
-    An adapter is written alone, unless `merge` is set or its base model was initialised at random, and so
-    exists nowhere else.
+    An adapter is written alone, unless `merge` is set or its base model exists nowhere else, because it was
+    initialised at random or had its positions stretched.
 
     Args:
         folder: The run that the checkpoint belongs to, which holds the model's config and tokenizer.
@@ -63,17 +64,28 @@ def export_checkpoint(
     architecture = load_architecture(str(folder.architecture))
     info = _export_info(record, config, checkpoint.manifest.step, kept)
     weights: TensorSource = checkpoint.source()
-    if record.needs_base:
+    if record.needs_base or MASK_OFFSET_WEIGHT in weights.shapes:
         method = create_method(config.method, architecture, record.max_length)
-        meta_model = base_meta_model(config, method, _same_base(base, record))
+        if files := _same_base(base, record) if record.needs_base else None:
+            architecture.stored_sizes.update(_smaller_sizes(base, architecture))
+        meta_model = base_meta_model(config, method, files)
         weights, model = _completed(weights, meta_model, kept), meta_model.network.model
+    info.diffusion = architecture.diffusion
+    # peft would put the adapter on the base model's own positions.
+    is_stretched = (
+        adapter and adapter.kind == "lora" and "max_position_embeddings" in architecture.stored_sizes
+    )
 
     with atomic.writing(target) as partial:
-        if adapter and record.base and not merge:
+        if adapter and record.base and not (merge or is_stretched):
             name, stored = resolve_base_model(base.name, base.revision), DTYPES[dtype or "fp32"]
+            info.resized = {key: getattr(architecture.config, key) for key in architecture.stored_sizes}
             write_adapter(partial, architecture, model, weights, adapter, name, info, stored)
         else:
             whole = _folded(weights, adapter, model) if adapter else weights
+            if info.diffusion and MASK_OFFSET_WEIGHT in whole.shapes:
+                whole = FoldedMaskOffset(whole, model, info.diffusion.mask_token_id)
+                architecture.config.tie_word_embeddings = False
             write_export(partial, architecture, whole, info, DTYPES[dtype or record.precision], shard_bytes)
         write_learned(partial, method_state(extras))
 
@@ -107,6 +119,13 @@ def _same_base(model: ModelConfig, record: RunRecord) -> WeightFiles | None:
     if files and files.fingerprint != record.base:
         raise UserError(f"{model.name} does not have the weights of this run's base model. {advice}")
     return files
+
+
+def _smaller_sizes(base: ModelConfig, trained: Architecture) -> dict[str, int]:
+    """Return the base model's numbers of tokens and of positions, where training raised them."""
+    config = load_architecture(*resolve_base_model(base.name, base.revision)).config
+    sizes = {key: getattr(config, key, 0) for key in ("vocab_size", "max_position_embeddings")}
+    return {key: size for key, size in sizes.items() if size and size < getattr(trained.config, key)}
 
 
 def _completed(trained: TensorSource, base: MetaModel, kept: np.ndarray) -> TensorSource:

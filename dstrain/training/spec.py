@@ -13,9 +13,8 @@ from dstrain.errors import UserError
 from dstrain.evaluation.metrics import check_metrics
 from dstrain.methods.base import Method
 from dstrain.methods.registry import create_method
-from dstrain.models.hf.architecture import load_architecture
 from dstrain.models.meta_model import MetaModel
-from dstrain.runs.base_model import base_files, base_meta_model
+from dstrain.runs.base_model import base_architecture, base_files, base_meta_model
 from dstrain.runs.record import RunRecord
 from dstrain.training.schedule import Schedule
 
@@ -72,15 +71,16 @@ class RunSpec:
 
     def used_ids(self) -> np.ndarray:
         """Return the sorted token ids that `model.trim_vocab` keeps: the training data's and the special."""
-        special = sorted(self.method.architecture.tokenizer.special_ids)
+        architecture = self.method.architecture
+        special = sorted(architecture.tokenizer.special_ids)
+        special += [architecture.diffusion.mask_token_id] if architecture.diffusion else []
         return np.union1d(self.train.used_ids(), special).astype(np.int64)
 
 
 def build_run_spec(config: Config) -> RunSpec:
     """Create the config's method, and load its data. Data that is not cached is tokenised, which is slow."""
     check_metrics(config.validation.metrics)
-    architecture = load_architecture(config.model.name, config.model.revision)
-    method = create_method(config.method, architecture, config.data.max_length)
+    method = create_method(config.method, base_architecture(config.model), config.max_length)
     if config.validation.probes and method.output_loss() is None:
         raise UserError(f"validation.probes is for sft, not for {config.method.name}. Set it to 0.")
     train, valid = method.load_data(config.data)

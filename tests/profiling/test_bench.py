@@ -192,7 +192,7 @@ def test_gpu_checks_kernel_script_needs_only_torch_and_triton():
     _, *lines = map(
         json.loads, subprocess.check_output([sys.executable, "-c", code, *toy], text=True).splitlines()
     )
-    assert sum("ms" in line for line in lines if line["by"] != "liger") == 4 * 3, lines
+    assert sum("ms" in line for line in lines if line["by"] != "liger") == 4 * 3 + 2, lines
 
 
 def test_gpu_checks_step_script(bench, masked_model, monkeypatch, capsys):

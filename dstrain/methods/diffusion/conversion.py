@@ -96,6 +96,9 @@ def _inner_layout(
     if not (settings.separator and settings.names_roles):
         key = "names_roles" if settings.separator else "separator"
         raise UserError(f"A chat template lays out the rows of {architecture.name}. Remove method.{key}.")
+    if architecture.family == "masked" and tokenizer.stock.eos_token is None:
+        end = trained.end_token_ids[0] if trained and trained.end_token_ids else Markers.of(tokenizer).end
+        tokenizer.stock.eos_token = tokenizer.stock.convert_ids_to_tokens(end)
     template = choose_template(wanted, tokenizer)
     if wanted != "auto" or not tokenizer.stock.chat_template:
         tokenizer.stock.chat_template = template

@@ -9,6 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from dstrain.distributed.devices import to_device
+from dstrain.kernels import range_attention
+from dstrain.kernels.range_attention import KeyRanges
+from dstrain.kernels.self_check import usable
 from dstrain.models.attention.packed import attend_in_masked_rows
 from dstrain.models.attention.packing import Packing
 
@@ -33,6 +36,7 @@ class BlockAttention:
     ) -> None:
         self._packing, self._positions, self._block_size = packing, positions, block_size
         self._clean_lengths = clean_lengths
+        self._ranges: dict[int | None, KeyRanges] = {}
         self._masks: dict[int | None, Tensor] = {}
 
     def key_ranges(self, window: int | None) -> np.ndarray:
@@ -66,6 +70,11 @@ class BlockAttention:
         softcap: float | None,
         dropout: float,
     ) -> Tensor:
+        is_plain = not (softcap or dropout) and range_attention.fits(query)
+        if is_plain and usable("sparse attention", range_attention.self_check, query.device):
+            if window not in self._ranges:
+                self._ranges[window] = KeyRanges(torch.from_numpy(self.key_ranges(window)), query.device)
+            return range_attention.range_attention(query, key, value, self._ranges[window], scale)
         if window not in self._masks:
             self._masks[window] = self._dense_mask(window)
         allowed = self._masks[window]

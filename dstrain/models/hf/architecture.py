@@ -1,6 +1,6 @@
 """What is known of a model before its weights load: its config, its family and its tokenizer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from dstrain.data.tokenizer import Tokenizer
 from dstrain.errors import UserError, first_line
 from dstrain.models.hf.export_info import DiffusionInfo, read_export_info
 from dstrain.models.hf.hub import fetch_metadata, is_adapter, resolve_base_model
-from dstrain.models.hf.model_types import Family, model_type_of
+from dstrain.models.hf.model_types import Family, has_position_table, model_type_of
 from dstrain.models.hf.released import released_config
 from dstrain.models.hf.tokenizer_files import TokenizerFiles
 
@@ -30,8 +30,14 @@ class Architecture:
     """The transformers config. For an adapter, that of its base model."""
     tokenizer_folder: Path | None = None
     """For an adapter that has no tokenizer of its own: its base model's folder."""
-    resized: bool = False
-    """Whether the config may have more tokens or positions than the weight files, which then get more."""
+    stored_sizes: dict[str, int] = field(default_factory=dict)
+    """For each size that `enlarge` raised in the config, the one that the weight files have."""
+
+    def enlarge(self, key: str, size: int) -> None:
+        """Raise the config's `vocab_size` or `max_position_embeddings`. The weights follow as they load."""
+        if size > getattr(self.config, key):
+            self.stored_sizes.setdefault(key, getattr(self.config, key))
+            setattr(self.config, key, size)
 
     @property
     def diffusion(self) -> DiffusionInfo | None:
@@ -79,7 +85,8 @@ class Architecture:
         if self.max_length and wanted > self.max_length:
             raise UserError(
                 f"data.max_length is {wanted}, but {self.name} has positions for {self.max_length} tokens. "
-                f"Set it to {self.max_length} or less."
+                f"Set it to {self.max_length} or less"
+                + (", or stretch them with model.max_positions." if has_position_table(self.config) else ".")
             )
         return wanted
 
@@ -129,10 +136,14 @@ def load_architecture(name: str, revision: str | None = None) -> Architecture:
     folder = fetch_metadata(name, revision)
     if is_adapter(folder):
         base = load_architecture(*resolve_base_model(name, revision))
+        adapted = Architecture(
+            name, folder, base.config, None if any(folder.glob("tokenizer*")) else base.folder
+        )
         if info := read_export_info(folder):
-            base.config.update(info.resized | info.model_dump(include={"diffusion"}, exclude_defaults=True))
-        tokenizer_folder = None if any(folder.glob("tokenizer*")) else base.folder
-        return Architecture(name, folder, base.config, tokenizer_folder, resized=bool(info and info.resized))
+            adapted.config.update(info.model_dump(include={"diffusion"}, exclude_defaults=True))
+            for key, size in info.resized.items():
+                adapted.enlarge(key, size)
+        return adapted
     config = _read_config(name, folder)
     if getattr(config, "quantization_config", None):
         raise UserError(f"{name} is quantised. Use the model that it was made from.")

@@ -148,6 +148,18 @@ def model_type_of(config: Any) -> ModelType:
     return MODEL_TYPES.get(config.model_type, ModelType())
 
 
+def has_position_table(config: Any) -> bool:
+    """Whether the model is a masked LM that learns a vector for each position, which can be interpolated."""
+    is_learned = getattr(config, "position_embedding_type", None) != "rotary" and not hasattr(
+        config, "rope_parameters"
+    )
+    return (
+        model_type_of(config).family == "masked"
+        and is_learned
+        and getattr(config, "position_biased_input", True)
+    )
+
+
 def types_in(family: Family) -> list[str]:
     """The names of the types that have a row in that family."""
     return sorted(name for name, row in MODEL_TYPES.items() if row.family == family)

@@ -23,7 +23,7 @@ def load(export: dict[str, Any]) -> tuple[Any, torch.Tensor | float]:
     base, offset = str(FOLDER), 0.0
     if is_adapter := (FOLDER / "adapter_config.json").exists():
         base = json.loads((FOLDER / "adapter_config.json").read_text())["base_model_name_or_path"]
-    config = transformers.AutoConfig.from_pretrained(base)
+    config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     auto = transformers.AutoModelForMaskedLM if is_encoder else transformers.AutoModelForCausalLM
     model = auto.from_pretrained(base, attn_implementation="eager", dtype=torch.float32)
