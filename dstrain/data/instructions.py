@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 from dstrain.config.instructions import Instructions
 from dstrain.data.example import Example, Exemplar
-from dstrain.data.tokens import Layout, Tokens
+from dstrain.data.tokens import Layout, Tokens, finished
 
 _POOL_ROWS = 32
 
@@ -107,3 +107,6 @@ class InstructedLayout:
 
     def __call__(self, examples: Sequence[Example]) -> list[Tokens]:
         return self.layout(shortened(list(map(self.prompter, examples)), self.layout, self.max_length))
+
+    def finish(self, tokens: Tokens, max_length: int) -> Tokens:
+        return finished(self.layout, tokens, max_length)

@@ -76,7 +76,11 @@ class Tokens:
 
 
 class Layout(Protocol):
-    """A method's way to turn examples into `Tokens`. It must pickle, so that worker processes can run it."""
+    """A method's way to turn examples into `Tokens`. It must pickle, so that worker processes can run it.
+
+    A layout may also define `finish(tokens, max_length)`, which returns an example's final `Tokens` once the
+    length limits have been applied. That is the place to pad.
+    """
 
     @property
     def fingerprint(self) -> str:
@@ -84,3 +88,8 @@ class Layout(Protocol):
 
     def __call__(self, examples: Sequence[Example]) -> list[Tokens]:
         """Tokenise the examples, and return one `Tokens` for each, in order."""
+
+
+def finished(layout: Layout, tokens: Tokens, max_length: int) -> Tokens:
+    """Apply the layout's `finish` to tokens that are within the length limits, if it has one."""
+    return layout.finish(tokens, max_length) if hasattr(layout, "finish") else tokens

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dstrain.data.sampling import capped
+from dstrain.data.tokens import Role, Tokens
 from dstrain.errors import UserError
-from tests.data.samples import corpora, numbered, read, spelt, write
+from tests.data.samples import Letters, corpora, numbered, read, spelt, write
 
 
 def test_sources_follow_one_another_each_with_its_own_settings():
@@ -136,3 +137,16 @@ def test_the_fingerprint_covers_what_alters_the_run_and_nothing_else():
         fingerprint([{"path": first, "weight": 3}, rest]),
     ]
     assert len(set(different)) == len(different)
+
+
+class Padded(Letters):
+    def finish(self, tokens, max_length):
+        padding = np.full(max_length - len(tokens), Role.PADDING, dtype=np.uint8)
+        return Tokens(np.append(tokens.ids, np.zeros_like(padding)), np.append(tokens.roles, padding))
+
+
+def test_a_layout_finishes_each_example_after_the_length_limits():
+    Path("a.csv").write_text(f"prompt,response\nq,a\n{'q' * 30},a\n")
+    train, _ = corpora("a.csv", layout=Padded(), max_length=12)
+    assert train.lengths.tolist() == [12, 12]
+    assert [train[index].count(Role.PADDING) > 0 for index in range(2)] == [True, False]

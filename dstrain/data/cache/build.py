@@ -17,7 +17,7 @@ from dstrain.data.fitting import Limits, fit
 from dstrain.data.instructions import InstructedLayout
 from dstrain.data.reading import Reader
 from dstrain.data.tally import Tally
-from dstrain.data.tokens import Layout, Role, Tokens
+from dstrain.data.tokens import Layout, Role, Tokens, finished
 
 BATCH_EXAMPLES = 1000
 BATCH_CHARACTERS = 1 << 19
@@ -106,5 +106,5 @@ def _tokenise(layout: Layout, limits: Limits, examples: list[Example]) -> Batch:
     batch = Batch(len(examples))
     for example, whole in zip(examples, layout(examples), strict=True):
         if (tokens := fit(example, whole, limits, batch.tally)) is not None:
-            batch.add(example, tokens)
+            batch.add(example, finished(layout, tokens, limits.max_length))
     return batch

@@ -20,10 +20,19 @@ class Markers:
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> "Markers":
-        ids = [getattr(tokenizer.stock, f"{name}_token_id") for name in ("cls", "sep", "mask")]
-        if None in ids:
-            raise UserError("The model's tokenizer must have a cls_token, a sep_token and a mask_token.")
-        return cls(*ids)
+        return cls(
+            _special_id(tokenizer, "cls_token", "bos_token"),
+            _special_id(tokenizer, "sep_token", "eos_token"),
+            _special_id(tokenizer, "mask_token"),
+        )
+
+
+def _special_id(tokenizer: Tokenizer, *names: str) -> int:
+    """Return the id of the first of these special tokens that the tokenizer has."""
+    for name in names:
+        if (token := getattr(tokenizer.stock, f"{name}_id")) is not None:
+            return token
+    raise UserError(f"The model's tokenizer must have a {' or '.join(names)}.")
 
 
 @dataclass(frozen=True)
