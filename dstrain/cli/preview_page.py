@@ -9,6 +9,7 @@ from itertools import groupby
 from rich.console import Console
 from rich.text import Text
 
+from dstrain.data.tally import ADDED_CHUNK, ADDED_TURN
 from dstrain.preflight.preview import Lengths, Preview, Sample, SourceReport, Steps
 
 Line = str | Text
@@ -63,11 +64,12 @@ def _source(source: SourceReport) -> Iterator[Line]:
         yield _visible(f"  from {', '.join(source.files[:2])}{more}")
     for layout in source.layouts:
         yield _visible(f"  read as {layout}")
+    losses = source.samples.keys() - {ADDED_TURN, ADDED_CHUNK}
     for reason, count in source.counts.items():
-        yield Text(f"  {count:,} {reason}", "yellow" if reason in source.samples else "")
+        yield Text(f"  {count:,} {reason}", "yellow" if reason in losses else "")
         for row in source.samples.get(reason, ()):
             yield Text(f"      {_visible(row)}", "dim")
-    if not source.samples and source.purpose == "train":
+    if not losses and source.purpose == "train":
         yield "  0 dropped, 0 truncated"
 
 
@@ -131,10 +133,11 @@ def _lengths(lengths: Lengths, block: str) -> Iterator[Line]:
         f"{lengths.tokens:,} tokens in all; median {lengths.median:,}, 95th percentile {lengths.p95:,}, "
         f"longest {lengths.longest:,} (max_length {lengths.limit:,})"
     )
-    yield (
-        f"Instruction to output length: {lengths.prompt_to_response:.2f} "
-        f"({lengths.mean_prompt:,.1f} to {lengths.mean_response:,.1f} tokens on average)"
-    )
+    if lengths.mean_prompt:  # plain text has no instruction
+        yield (
+            f"Instruction to output length: {lengths.prompt_to_response:.2f} "
+            f"({lengths.mean_prompt:,.1f} to {lengths.mean_response:,.1f} tokens on average)"
+        )
 
 
 def _steps(steps: Steps) -> Iterator[Line]:

@@ -23,6 +23,8 @@ from dstrain.errors import UserError
 
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".tab", ".txt", ".parquet", ".arrow")
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
+TEXT = "text"
+"""The usual name of the column of plain text."""
 
 
 class Columns(Settings):
@@ -43,6 +45,8 @@ class Columns(Settings):
     """The column of the earlier turns."""
     messages: str | None = None
     """The column of a whole conversation."""
+    text: str | None = None
+    """The column of plain text, which has no prompt. Naming it leaves out all other columns but the task."""
     task: str | None = None
     """The column of the task's name."""
     choices: str | None = None

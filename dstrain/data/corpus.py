@@ -18,6 +18,7 @@ from dstrain.data.example import Example
 from dstrain.data.fitting import Limits
 from dstrain.data.reading import Reader
 from dstrain.data.sampling import capped, held_out, quotas
+from dstrain.data.text import takes_text
 from dstrain.data.tokens import Layout, Tokens
 from dstrain.errors import UserError
 
@@ -35,7 +36,7 @@ class Portion:
     chosen: np.ndarray
     """The indices in `entry` of the examples that are taken, in order."""
     counts: dict[str, int]
-    """How many of the source's rows were skipped, dropped, cut or left out, by reason."""
+    """How many of the source's examples were skipped, added, dropped, cut or left out, by reason."""
 
     def __len__(self) -> int:
         return len(self.chosen)
@@ -94,15 +95,20 @@ class Corpus:
 
     def first_indices(self, count: int) -> list[int]:
         """Return up to `count` indices, taken round-robin from the start of each source."""
-        firsts = [
-            range(start, start + min(size, count))
-            for start, size in zip(self.starts, self.sizes, strict=True)
-        ]
-        return [index for turn in zip_longest(*firsts) for index in turn if index is not None][:count]
+        return self._round_robin([range(size) for size in self.sizes], count)
 
     def first_examples(self, count: int) -> list[Example]:
-        """Return the examples at `first_indices(count)` as text."""
-        return [self.example(index) for index in self.first_indices(count)]
+        """Return up to `count` examples to generate from, as `first_indices` would but without plain text."""
+        prompted = [np.flatnonzero(~portion.column("is_text")) for portion in self.portions]
+        return [self.example(index) for index in self._round_robin(prompted, count)]
+
+    def _round_robin(self, places: Sequence[range | np.ndarray], count: int) -> list[int]:
+        """Return the indices of the first `count` examples, taken in turn from each portion's `places`."""
+        firsts = [
+            [int(start + place) for place in own[:count]]
+            for start, own in zip(self.starts, places, strict=True)
+        ]
+        return [index for turn in zip_longest(*firsts) for index in turn if index is not None][:count]
 
     def _locate(self, index: int) -> tuple[Entry, int]:
         index = range(len(self))[index]
@@ -132,7 +138,7 @@ def load_corpora(data: DataConfig, layout: Layout, max_length: int) -> tuple[Cor
     """
     limits = Limits(max_length, data.max_response_length, data.overlong)
     # Find all sources before reading any, so that a misspelt name does not wait for the tokeniser.
-    train_readers, valid_readers = _readers(data, "train"), _readers(data, "valid")
+    train_readers, valid_readers = _readers(data, "train", layout), _readers(data, "valid", layout)
     train = [_portion(reader, data, layout, limits) for reader in train_readers]
     valid = [_portion(reader, data, layout, limits) for reader in valid_readers]
     _report_layouts([*train, *valid])
@@ -141,8 +147,8 @@ def load_corpora(data: DataConfig, layout: Layout, max_length: int) -> tuple[Cor
     return Corpus(train), Corpus(valid, weighted=False) if valid else None
 
 
-def _readers(data: DataConfig, purpose: Literal["train", "valid"]) -> list[Reader]:
-    return [Reader(source, purpose) for source in data.sources(purpose)]
+def _readers(data: DataConfig, purpose: Literal["train", "valid"], layout: Layout) -> list[Reader]:
+    return [Reader(source, purpose, takes_text=takes_text(layout)) for source in data.sources(purpose)]
 
 
 def _portion(reader: Reader, data: DataConfig, layout: Layout, limits: Limits) -> Portion:

@@ -25,7 +25,7 @@ def fit(example: Example, tokens: Tokens, limits: Limits, tally: Tally) -> Token
 
     Truncation cuts the end of a response at `max_response_length`. At `max_length` it cuts the start of the
     prompt or, in a conversation of several exchanges, the end. With `overlong="fail"`, an example that is too
-    long raises `UserError`.
+    long raises `UserError`. Plain text has no limits: it is returned whole, to be cut into `text.chunks`.
     """
     fitted, reasons = _fit(example, tokens, limits)
     for reason in reasons:
@@ -34,6 +34,9 @@ def fit(example: Example, tokens: Tokens, limits: Limits, tally: Tally) -> Token
 
 
 def _fit(example: Example, tokens: Tokens, limits: Limits) -> tuple[Tokens | None, list[str]]:
+    if example.is_text:
+        has_text = (example.response or "").strip() and tokens.count(Role.RESPONSE)
+        return (tokens, []) if has_text else (None, ["dropped: the text is empty"])
     if not example.prompt.strip():
         return None, ["dropped: the prompt is empty"]
     if not (example.response or "").strip() or not (response_tokens := tokens.count(Role.RESPONSE)):

@@ -4,13 +4,13 @@ import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 from xxhash import xxh3_64_intdigest
 
 from dstrain.config.instructions import Instructions
 from dstrain.data.example import Example, Exemplar
-from dstrain.data.tokens import Layout, Tokens, finished
+from dstrain.data.tokens import LAYOUT_FLAGS, Layout, Tokens
 
 _POOL_ROWS = 32
 
@@ -31,7 +31,7 @@ class Prompter:
         if self.settings.exemplar == "none" and not self.settings.positives:
             return self
         drawn: dict[str | None, list[tuple[int, Exemplar]]] = defaultdict(list)
-        for example in examples:
+        for example in (example for example in examples if not example.is_text):
             pool, entry = drawn[example.task], (self._draw("pool", example), example.as_exemplar())
             if entry not in pool:
                 bisect.insort(pool, entry)
@@ -40,6 +40,8 @@ class Prompter:
 
     def __call__(self, example: Example) -> Example:
         """Return the example with its full prompt, and with `shorter_prompts` that have fewer exemplars."""
+        if example.is_text:
+            return example
         exemplars = self._exemplars(example)
         prompts = [self._prompt(example, exemplars[:count]) for count in range(len(exemplars), -1, -1)]
         response, references = example.response, example.references
@@ -108,5 +110,8 @@ class InstructedLayout:
     def __call__(self, examples: Sequence[Example]) -> list[Tokens]:
         return self.layout(shortened(list(map(self.prompter, examples)), self.layout, self.max_length))
 
-    def finish(self, tokens: Tokens, max_length: int) -> Tokens:
-        return finished(self.layout, tokens, max_length)
+    def __getattr__(self, name: str) -> Any:
+        """Pass on whichever optional parts of a `Layout` the wrapped one has."""
+        if name not in ("finish", "tokenizer", *LAYOUT_FLAGS):
+            raise AttributeError(name)
+        return getattr(self.layout, name)

@@ -32,7 +32,8 @@ def read_examples(
 
     Args:
         source: A file, a glob, a folder or a Hub name, or a `Source` with its settings.
-        need_response: False to accept rows that have only a prompt, as for generation.
+        need_response: False to accept rows that have only a prompt, as for generation. Plain text is then
+            refused.
         options: Reading settings, as in `--data-option`. They are ignored if `source` is a `Source`.
         purpose: Chooses the split where the source has several and names none.
     """
@@ -50,13 +51,15 @@ def read_examples(
 class Reader:
     """An iterable of a source's examples, which records how the rows were read and which were skipped.
 
-    Each iteration reads the files again, and resets `tally`.
+    Each iteration reads the files again, and resets `tally`. Without `takes_text`, plain text is a bad row.
     """
 
-    def __init__(self, source: Source, purpose: Purpose, need_response: bool = True) -> None:
+    def __init__(
+        self, source: Source, purpose: Purpose, need_response: bool = True, takes_text: bool = True
+    ) -> None:
         self.source = source
         self.parts = find_parts(source, purpose)
-        self.interpreter = Interpreter(source, need_response)
+        self.interpreter = Interpreter(source, need_response, takes_text)
         self.tally = Tally()
         self._current = 0
 

@@ -32,7 +32,7 @@ def held_out(prompt_digests: Sequence[np.ndarray], fraction: float, seed: int) -
     """Return, for each source, a boolean mask of the examples to hold out for validation.
 
     `prompt_digests` has each source's prompt hashes, and `fraction` is a share of all sources together.
-    Examples with the same prompt are held out together, so that none leaks into training.
+    Examples with the same hash are held out together, so that none leaks into training.
     """
     draws = [_scrambled(digests, seed) for digests in prompt_digests]
     pooled = np.concatenate(draws)
@@ -41,7 +41,8 @@ def held_out(prompt_digests: Sequence[np.ndarray], fraction: float, seed: int) -
     if bar == pooled.max():
         raise UserError(
             f"data.valid_fraction is {fraction}, which leaves none of the {len(pooled):,} examples to train "
-            "on (those with the same prompt are held out together). Lower it, or name data.valid."
+            "on (those with the same prompt, conversation or document are held out together). "
+            "Lower it, or name data.valid."
         )
     return [draw <= bar for draw in draws]
 

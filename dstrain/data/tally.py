@@ -1,6 +1,9 @@
-"""Counts of the rows that were skipped, dropped or cut, by reason."""
+"""Counts of the rows that were skipped, dropped or cut, and of the examples that splitting added."""
 
 from pydantic import BaseModel
+
+ADDED_TURN = "added: an earlier assistant turn of a conversation is trained too"
+ADDED_CHUNK = "added: a text is cut into chunks, at max_length"
 
 _SAMPLES = 3
 

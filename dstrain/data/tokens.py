@@ -78,8 +78,16 @@ class Tokens:
 class Layout(Protocol):
     """A method's way to turn examples into `Tokens`. It must pickle, so that worker processes can run it.
 
-    A layout may also define `finish(tokens, max_length)`, which returns an example's final `Tokens` once the
-    length limits have been applied. That is the place to pad.
+    A layout may also define any of these:
+
+    - `finish(tokens, max_length)` returns an example's final `Tokens` once the length limits have been
+      applied. That is the place to pad.
+    - `splits_turns = True` asks for one example for each assistant turn of a conversation, with the turns
+      before it as its history. It is for layouts that score only the last response.
+    - `takes_text = True` says that an example with `is_text` is laid out as `FRAME` tokens, the text as
+      `RESPONSE`, and `END`. A long document is then cut into chunks. Other layouts get no text to train on.
+    - `closes_chunks = True` ends every chunk with the end token, which is scored only in the last.
+    - `tokenizer` is the `Tokenizer` whose offsets tell which part of a document each chunk holds.
     """
 
     @property
@@ -88,6 +96,10 @@ class Layout(Protocol):
 
     def __call__(self, examples: Sequence[Example]) -> list[Tokens]:
         """Tokenise the examples, and return one `Tokens` for each, in order."""
+
+
+LAYOUT_FLAGS = ("splits_turns", "takes_text", "closes_chunks")
+"""A `Layout`'s optional flags. One that it lacks is false."""
 
 
 def finished(layout: Layout, tokens: Tokens, max_length: int) -> Tokens:

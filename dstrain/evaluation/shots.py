@@ -15,6 +15,11 @@ def with_shots(examples: Sequence[Example], pool: Sequence[Example], count: int,
     The shots are drawn from the example's own task or, if the pool lacks that task, from the rows without
     one. An example without a task may draw on the whole pool. No shot has the example's own prompt.
     """
+    for row in (*examples, *pool):
+        if row.is_text:
+            raise UserError(
+                f"{row.origin} is plain text, but --shots needs rows with a prompt. Leave it out."
+            )
     by_task = defaultdict(list)
     for shot in pool:
         by_task[shot.task].append(shot)

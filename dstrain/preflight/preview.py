@@ -41,9 +41,9 @@ class SourceReport:
     passes: float
     """How many times an epoch draws each of the source's examples, on average."""
     counts: dict[str, int]
-    """The number of rows that were skipped, dropped, truncated or left out, by reason."""
+    """The number of examples that were skipped, added, dropped, truncated or left out, by reason."""
     samples: dict[str, list[str]]
-    """The locations of the first few rows that were skipped, dropped or truncated, by reason."""
+    """The locations of the first few that were skipped, added, dropped or truncated, by reason."""
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,12 @@ INDEX = np.dtype(
         ("start", "<i8"),
         ("text_start", "<i8"),
         ("digest", "<u8"),  # of its tokens and roles
-        ("prompt_digest", "<u8"),  # of its prompt's text
+        ("prompt_digest", "<u8"),  # of its row's prompt or document, so a row's turns or chunks share it
         ("length", "<i4"),
         ("text_length", "<i4"),
         ("prompt_tokens", "<i4"),
         ("response_tokens", "<i4"),
+        ("is_text", "?"),
         ("task", "<i4"),  # into Manifest.tasks
         ("card", "<i4"),  # into Manifest.cards
     ]
@@ -97,6 +98,7 @@ class Entry:
             self.manifest.cards[place["card"]],
             instance,
             origin=origin,
+            is_text=bool(place["is_text"]),
         )
 
     def used_ids(self, chosen: np.ndarray, examples_at_once: int = 1 << 14) -> np.ndarray:

@@ -13,11 +13,11 @@ import xxhash
 from dstrain.config.data import Reading
 from dstrain.data.fitting import Limits
 from dstrain.data.reading import Reader
-from dstrain.data.tokens import Layout
+from dstrain.data.tokens import LAYOUT_FLAGS, Layout
 from dstrain.errors import UserError, explaining_os_error
 from dstrain.storage.atomic import write_text
 
-VERSION = 2
+VERSION = 3
 """Raise this number whenever the same files and settings would give a different entry."""
 
 LARGE_FILE_BYTES = 64 << 20
@@ -32,7 +32,8 @@ def entry_key(reader: Reader, layout: Layout, limits: Limits, cache: Path) -> st
     # Names are part of it, since an extension or a task's file name affects the reading. Folders are not.
     parts = [(part.name, [file_digest(path, cache) for path in part.files]) for part in reader.parts]
     reading = reader.source.model_dump(include={*Reading.model_fields, "task"})
-    identity = [VERSION, parts, reading, layout.fingerprint, asdict(limits)]
+    flags = [bool(getattr(layout, flag, False)) for flag in LAYOUT_FLAGS]
+    identity = [VERSION, parts, reading, layout.fingerprint, flags, asdict(limits)]
     return xxhash.xxh3_128_hexdigest(json.dumps(identity, sort_keys=True).encode())
 
 

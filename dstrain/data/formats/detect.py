@@ -3,13 +3,13 @@
 import re
 from collections.abc import Callable, Iterator
 
-from dstrain.config.data import Reading
+from dstrain.config.data import TEXT, Reading
 from dstrain.data.formats.file import DataFile, data_suffix
 from dstrain.data.formats.json_rows import read_json
-from dstrain.data.formats.lines import read_prompts
+from dstrain.data.formats.lines import read_lines
 from dstrain.data.formats.record import Record
 from dstrain.data.formats.superni import is_task_file, read_task
-from dstrain.data.formats.table import find_header, read_table
+from dstrain.data.formats.table import Header, find_header, has_even_rows, read_table
 from dstrain.errors import UserError
 
 _ARROW_MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
@@ -53,5 +53,20 @@ def read_file(
     known = sum(map(is_known, header.names))
     is_table = suffix in (".csv", ".tsv", ".tab") or (header.delimiter == "\t" and len(header.names) > 1)
     if prompts_suffice and not (is_table or known > 1 or (known and header.lines_above_rows == 1)):
-        return read_prompts(file)
+        return read_lines(file, "prompt")
+    if not prompts_suffice and suffix == ".txt" and _is_prose(file, header, reading, is_known):
+        return read_lines(file, reading.columns.text or TEXT)
     return read_table(file, header, reading)
+
+
+def _is_prose(file: DataFile, header: Header, reading: Reading, is_known: Callable[[str], bool]) -> bool:
+    """Return whether a .txt file has a document on each line: nothing says or shows that it is a table."""
+    text, parts = reading.columns.text, reading.columns.model_dump(exclude_none=True, exclude={"text"})
+    table_settings = parts or reading.template or reading.languages or reading.delimiter
+    if table_settings or reading.header is not None or text == "none":
+        return False
+    known = {name.casefold() for name in header.names if is_known(name)}
+    if TEXT in known:  # further down, the word may just as well be part of a sentence
+        return not (header.lines_above_rows == 1 or len(known) > 1 or has_even_rows(file, header))
+    has_tabs = header.delimiter == "\t" and len(header.names) > 1
+    return text == TEXT or not (known or has_tabs or has_even_rows(file, header))

@@ -8,10 +8,10 @@ from dstrain.data.formats.record import BadRow, Record
 from dstrain.errors import UserError
 
 
-def read_prompts(file: DataFile) -> Iterator[Record]:
-    """Yield each line of a text file as a row with only a `prompt`."""
+def read_lines(file: DataFile, column: str) -> Iterator[Record]:
+    """Yield each line of a text file as a row with only that one column."""
     for number, line in enumerate(_lines(file), 1):
-        yield _record(number, prompt=(file, line))
+        yield _record(number, {column: (file, line)})
 
 
 def read_aligned(prompts: DataFile, responses: DataFile) -> Iterator[Record]:
@@ -24,7 +24,7 @@ def read_aligned(prompts: DataFile, responses: DataFile) -> Iterator[Record]:
         )
     pairs = zip_longest(_lines(prompts), _lines(responses), fillvalue="")
     for number, (prompt, response) in enumerate(pairs, 1):
-        yield _record(number, prompt=(prompts, prompt), response=(responses, response))
+        yield _record(number, {"prompt": (prompts, prompt), "response": (responses, response)})
 
 
 def _lines(file: DataFile) -> Iterator[str]:
@@ -36,11 +36,12 @@ def _count_lines(file: DataFile) -> int:
     return max((number for number, line in enumerate(_lines(file), 1) if line.strip()), default=0)
 
 
-def _record(number: int, **lines: tuple[DataFile, str]) -> Record:
+def _record(number: int, lines: dict[str, tuple[DataFile, str]]) -> Record:
     for file, line in lines.values():
         try:
             file.check(line)
         except BadRow as problem:
             return Record(f"{file.path}, line {number}", problem)
     row = {column: line.rstrip("\r\n") for column, (_, line) in lines.items()}
-    return Record(f"{lines['prompt'][0].path}, line {number}", row)
+    first, _ = next(iter(lines.values()))
+    return Record(f"{first.path}, line {number}", row)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from dstrain.config.data import Reading, setting
+from dstrain.config.data import TEXT, Reading, setting
 from dstrain.data.formats.file import DataFile, data_suffix
 from dstrain.data.formats.record import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Record
 from dstrain.errors import UserError
@@ -54,8 +54,31 @@ def find_header(file: DataFile, reading: Reading, is_known: Callable[[str], bool
         return None
     if reading.header is False:
         return _numbered(_first_full(candidates))
-    known = max(candidates, key=lambda header: min(sum(map(is_known, set(header.names))), 2))
-    return known if any(map(is_known, known.names)) else _first_full(candidates)
+    return _best_known(file, candidates, is_known) or _first_full(candidates)
+
+
+def _best_known(file: DataFile, candidates: list[Header], is_known: Callable[[str], bool]) -> Header | None:
+    """Return the first candidate with two known names, or else with one."""
+    tops = {(header.delimiter, len(header.names)): header for header in reversed(candidates)}
+
+    def known(header: Header) -> set[str]:
+        # Below a line of the same shape, "text" is more likely a value, as in a column of types.
+        is_top = len(header.names) == 1 or tops[header.delimiter, len(header.names)] is header
+        return {name for name in header.names if is_known(name) and (is_top or name.casefold() != TEXT)}
+
+    best = max(candidates, key=lambda header: min(len(known(header)), 2))
+    first_line = [header for header in candidates if header.text == candidates[0].text]
+    if best not in first_line and not has_even_rows(file, best):
+        # A document can hold anything, even a line that looks like a header.
+        best = next((header for header in first_line if TEXT in map(str.casefold, known(header))), best)
+    return best if known(best) else None
+
+
+def has_even_rows(file: DataFile, header: Header) -> bool:
+    """Return whether `header` has several cells, and nearly all the first lines below it have as many."""
+    below = [line for line in file.head().split("\n")[header.lines_above_rows :] if line.strip()]
+    widths = [len(_names(line, header.delimiter)) for line in below[:_LINES_SEARCHED]]
+    return len(header.names) > 1 and widths.count(len(header.names)) > 0.7 * len(widths)
 
 
 def _names(line: str, delimiter: str) -> list[str]:

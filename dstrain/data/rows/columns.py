@@ -1,10 +1,12 @@
 """Decide from a row's keys which column holds which part of an example."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from string import Formatter
 
-from dstrain.config.data import Reading, setting
+from dstrain.config.data import TEXT, Reading, setting
 from dstrain.data.formats.record import BadRow
 from dstrain.data.rows.cells import normal
 
@@ -35,6 +37,16 @@ _OPTIONAL = {
 }
 _KNOWN = {*_PROMPTS, *_VAGUE_PROMPTS, *_RESPONSES, *_CONVERSATIONS, *_INPUTS, "translation"}
 
+# Beside `text`, a column with one of these words in its name makes the row a labelled one.
+_TARGET_WORDS = {
+    *("label", "labels", "class", "classes", "category", "categories", "topic", "intent", "tag", "tags"),
+    *("sentiment", "polarity", "emotion", "stance", "spam", "toxic", "toxicity", "rating", "stars", "gold"),
+    *("summary", "summaries", "abstract", "highlights", "headline", "tldr", "translation", "paraphrase"),
+    *("entities", "keywords", "correction", "reply", "reference", "chosen", "rejected", *_RESPONSES),
+}
+_NOT_BESIDE_TEXT = {*_KNOWN, *chain(*_OPTIONAL.values()), "score", "y"} - {"source", *_OPTIONAL["task"]}
+_METADATA = {"id", "url", "title", "source", "meta", "metadata", "date", "timestamp", "language", "lang"}
+
 
 class Unrecognised(BadRow):
     """A row's column names include none that is recognised as the prompt, or as the response."""
@@ -58,6 +70,10 @@ class Fields:
     """The columns of `system`, `history`, `task`, `choices` and `references`, where the row has them."""
     description: str
     """The mapping in a few words, for the user to check: `instruction + input -> output`."""
+    text: str | None = None
+    """The column of plain text. A row that has one has no prompt, response or messages."""
+    warning: str = ""
+    """A doubt about the mapping, for the user."""
 
 
 def template_columns(template: str | None) -> list[str]:
@@ -89,12 +105,68 @@ def recognise(keys: Sequence[str], reading: Reading, given: dict[str, str], need
         keys: The row's column names.
         reading: The user's settings, of which the template matters here.
         given: The columns that are already decided, by part. The value "none" rules a part out.
-        need_response: Whether a row without a response column is an error.
+        need_response: Whether a row without a response column is an error. Plain text is read only then.
 
     Example:
         >>> recognise(["id", "instruction", "input", "output"], Reading(), {}, True).description
         'instruction + input -> output (not used: id)'
+        >>> recognise(["id", "text"], Reading(), {}, True).description
+        'text, as plain text (not used: id)'
     """
+    named = [part for part in ("prompt", "response", "messages") if given.get(part, "none") != "none"]
+    named += ["template"] * bool(reading.template)
+    if need_response and given.get("text", "none") != "none":
+        if named:
+            raise Ambiguous(
+                f"columns.text makes the row plain text, which has no {named[0]}. Keep one of the two "
+                "settings, or give each source its own."
+            )
+        return _text_fields(keys, given["text"], given)
+    try:
+        return _prompted_fields(keys, reading, given, need_response)
+    except Unrecognised as problem:
+        if not need_response or named or "text" in given:
+            raise
+        return _text_fields(keys, _unlabelled_text(keys, problem), given)
+
+
+def _unlabelled_text(keys: Sequence[str], problem: Unrecognised) -> str:
+    """Return the `text` column of a row that fits no other layout, unless the row looks labelled."""
+    names = _Names(keys, taken=[])
+    if not (text := names.only("text", names.all([TEXT]))):
+        advice = " For plain text, set columns.text=NAME or, for a .txt file of prose, columns.text=text."
+        raise Unrecognised(f"{problem}{advice * _KNOWN.isdisjoint(names.free)}") from None
+    for key in keys:
+        if normal(key) in _NOT_BESIDE_TEXT or _TARGET_WORDS.intersection(_words(key)):
+            raise Unrecognised(
+                f"{problem} The row is not taken as plain text, since that would leave out "
+                f"'{_listing([key])}'. To train on '{text}' alone, set columns.text={text}."
+            ) from None
+    return text
+
+
+def _words(name: str) -> list[str]:
+    """Split a name such as `goldLabel_2` into its lower-case words."""
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)]
+
+
+def _text_fields(keys: Sequence[str], text: str, given: dict[str, str]) -> Fields:
+    names = _Names(keys, taken=[text])
+    task = given.get("task") or names.first(_OPTIONAL["task"])
+    names.take(task)
+    description, warning = f"{text}, as plain text{names.unused()}", ""
+    if "text" not in given and (doubtful := names.all([n for n in names.free if n not in _METADATA])):
+        warning = (
+            f"'{text}' is read as plain text, without {_listing(doubtful)}. If one of those is the response, "
+            f"set columns.prompt={text} and columns.response. If not, columns.text={text} ends this warning."
+        )
+    optional = {"task": task} if task and task != "none" else {}
+    return Fields(None, None, None, (), None, optional, description, text, warning)
+
+
+def _prompted_fields(
+    keys: Sequence[str], reading: Reading, given: dict[str, str], need_response: bool
+) -> Fields:
     names = _Names(keys, taken=[*given.values(), *template_columns(reading.template)])
     if "inputs_pretokenized" in names.free:  # P3's other columns hold token ids
         names.take("inputs", "targets")
@@ -113,9 +185,7 @@ def recognise(keys: Sequence[str], reading: Reading, given: dict[str, str], need
     definition = names.first(["definition"]) if normal(prompt or "") in ("input", "inputs") else None
     names.take(*inputs, definition, *optional.values())
     asked = " + ".join(filter(None, [definition, "the template" if reading.template else prompt, *inputs]))
-    description = messages or f"{asked} -> {response or optional['references']}"
-    if unused := names.all(list(names.free)):
-        description += f" (not used: {_listing(unused)})"
+    description = (messages or f"{asked} -> {response or optional['references']}") + names.unused()
     present = {part: column for part, column in optional.items() if column and column != "none"}
     return Fields(prompt, response, messages, tuple(inputs), definition, present, description)
 
@@ -140,6 +210,10 @@ class _Names:
 
     def first(self, names: Sequence[str]) -> str | None:
         return next(iter(self.all(names)), None)
+
+    def unused(self) -> str:
+        """Return a description's remark on the columns that are still free, if there are any."""
+        return f" (not used: {_listing(self.all(list(self.free)))})" if self.free else ""
 
     def only(self, part: str, candidates: Sequence[str]) -> str | None:
         if len(candidates := list(dict.fromkeys(candidates))) > 1:

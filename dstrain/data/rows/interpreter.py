@@ -5,12 +5,20 @@ from functools import lru_cache
 from string import Formatter
 from typing import Any
 
-from dstrain.config.data import Source, setting
+from dstrain.config.data import TEXT, Source, setting
 from dstrain.data.example import Example, Message, TaskCard
 from dstrain.data.formats.record import BadRow
 from dstrain.data.rows.cells import ABSENT, as_text, as_texts, is_blank, lookup, normal, structured
-from dstrain.data.rows.columns import Ambiguous, Fields, is_optional_input, known_columns, recognise
+from dstrain.data.rows.columns import (
+    Ambiguous,
+    Fields,
+    Unrecognised,
+    is_optional_input,
+    known_columns,
+    recognise,
+)
 from dstrain.data.rows.conversation import as_messages, is_conversation, last_exchange
+from dstrain.data.text import NOT_TAKEN
 
 Row = dict[str, Any]
 
@@ -30,11 +38,14 @@ class Interpreter:
     the source sets `languages`.
     """
 
-    def __init__(self, source: Source, need_response: bool) -> None:
+    def __init__(self, source: Source, need_response: bool, takes_text: bool = True) -> None:
         self._source = source
         self.need_response = need_response
-        self._known = known_columns(source)
+        self._takes_text = takes_text
+        self._known = known_columns(source) | ({TEXT} if need_response else set())
         self._template = list(Formatter().parse(source.template or ""))
+        self._has_form = bool(source.template) or source.columns.text not in (None, "none")
+        """Whether a template or a text column says what a row is, so that no pair is assumed."""
         self._fields = lru_cache(maxsize=1024)(self._recognise)
         self._languages: tuple[str, ...] = ()
         self.layouts: dict[str, None] = {}
@@ -50,6 +61,10 @@ class Interpreter:
         self._languages = self._languages or self._direction(row)
         fields = self._fields(tuple(row), self._languages)
         extras = {part: _READERS[part](lookup(row, name), name) for part, name in fields.optional.items()}
+        task = extras.get("task") or self._source.task
+        if fields.text:
+            text = as_text(self._required(row, fields.text), fields.text)
+            return Example("", text, task=task, origin=origin, row=row, is_text=True)
         references = extras.get("references", ())
         turns = [Message("system", extras["system"])] if "system" in extras else []
         turns += extras.get("history", [])
@@ -66,7 +81,7 @@ class Interpreter:
             card.prompt(asked) if card and fields.definition else asked,
             response,
             history,
-            task=extras.get("task") or self._source.task,
+            task=task,
             choices=extras.get("choices", ()),
             references=references,
             card=card,
@@ -80,10 +95,14 @@ class Interpreter:
         if languages:
             within = "translation." if "translation" in map(normal, keys) else ""
             given = {"prompt": within + languages[0], "response": within + languages[1]} | given
-        elif self._source.header is False and keys in (("1",), ("1", "2")) and not self._template:
+        elif self._source.header is False and keys in (("1",), ("1", "2")) and not self._has_form:
             given = dict(zip(("prompt", "response"), keys, strict=False)) | given
         fields = recognise(keys, self._source, given, self.need_response)
+        if fields.text and not self._takes_text:
+            raise Unrecognised(NOT_TAKEN)
         if len(self.layouts) < 8:
+            if fields.warning and fields.warning not in self.warnings:
+                self.warnings.append(fields.warning)
             self.layouts[fields.description] = None
         return fields
 
@@ -96,7 +115,7 @@ class Interpreter:
             ways = [(a, b) for a in names or row for b in names or row if f"{a}-{b}" == source.languages]
             first, _, second = source.languages.partition("-")
             return ways[0] if ways else (first, second)
-        if not names or source.columns.prompt or source.columns.response or source.template:
+        if not names or source.columns.prompt or source.columns.response or self._has_form:
             return ()
         if len(names) != 2:
             raise Ambiguous(

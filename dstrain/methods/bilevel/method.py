@@ -23,6 +23,7 @@ from dstrain.methods.bilevel.outer import OuterStep
 from dstrain.methods.bilevel.settings import BilevelSettings
 from dstrain.methods.bilevel.split import meta_test_tasks, only_tasks, task_categories
 from dstrain.methods.learned import learned_state, learned_tensors
+from dstrain.methods.sft.layout import CausalLayout
 from dstrain.methods.sft.method import Sft
 from dstrain.methods.sft.settings import SftSettings
 from dstrain.models.autoregressive import AutoregressiveNetwork
@@ -30,6 +31,12 @@ from dstrain.models.hf.architecture import Architecture
 
 FORMAT_VERSION = 1
 _LEARNED, _ADAM = "instructions", "adam/"
+
+
+class _PromptedLayout(CausalLayout):
+    """The layout of `sft` without plain text, which has no prompt for an instruction to go before."""
+
+    takes_text = False
 
 
 class Bilevel(Method):
@@ -49,6 +56,8 @@ class Bilevel(Method):
         super().__init__(settings, architecture, max_length)
         shared = SftSettings(chat_template=settings.chat_template, decoding=settings.decoding)
         self._sft = Sft(shared, architecture, max_length)
+        if isinstance(self._sft.layout, CausalLayout):
+            self._sft.layout = _PromptedLayout(self._sft.layout.chat)
         self.corpus: MetaTrain | None = None
         self._started = False
 

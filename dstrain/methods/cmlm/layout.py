@@ -17,7 +17,7 @@ class CmlmLayout(MaskedLayout):
 
     @property
     def fingerprint(self) -> str:
-        return f"cmlm {self.tokenizer.fingerprint} {self.markers} {self.max_source_length}"
+        return f"cmlm {self.tokenizer.fingerprint} {self.markers} {self.max_source_length} {self.names_roles}"
 
     @property
     def between(self) -> list[int]:

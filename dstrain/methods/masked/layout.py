@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import ClassVar
 
 from dstrain.data.example import Example
+from dstrain.data.text import check_text
 from dstrain.data.tokenizer import Tokenizer
 from dstrain.data.tokens import Role, Tokens
 from dstrain.errors import UserError
@@ -41,6 +43,10 @@ class MaskedLayout(ABC):
 
     tokenizer: Tokenizer
     markers: Markers
+    names_roles: bool = field(default=True, kw_only=True)
+    """Whether a prompt that holds an assistant turn says who speaks: an encoder has no chat template."""
+
+    splits_turns: ClassVar[bool] = True
 
     @property
     @abstractmethod
@@ -58,10 +64,18 @@ class MaskedLayout(ABC):
         return 2 + len(self.between)
 
     def __call__(self, examples: Sequence[Example]) -> list[Tokens]:
+        check_text(self, examples)
         # Encoded separately, so that no token spans both, and a prompt has the same tokens in generation.
-        prompts = self.tokenizer.encode([example.full_prompt for example in examples])
+        prompts = self.tokenizer.encode([self.prompt_text(example) for example in examples])
         responses = self.tokenizer.encode([example.response or "" for example in examples])
         return [self.join(prompt, response) for prompt, response in zip(prompts, responses, strict=True)]
+
+    def prompt_text(self, example: Example) -> str:
+        """Return all that comes before the response, a turn on each line."""
+        if not (self.names_roles and any(role == "assistant" for role, _ in example.history)):
+            return example.full_prompt
+        turns = [*example.history, ("user", example.prompt)]
+        return "\n".join(f"{role.title()}: {content}" for role, content in turns)
 
     def join(self, prompt: Sequence[int], response: Sequence[int]) -> Tokens:
         """Put the markers around a prompt's ids and a response's ids, and give each token its role."""

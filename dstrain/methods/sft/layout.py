@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
 from dstrain.data.example import Example, Message
+from dstrain.data.text import check_text
 from dstrain.data.tokenizer import Tokenizer
 from dstrain.data.tokens import Role, Tokens
 from dstrain.errors import UserError
@@ -17,9 +19,14 @@ Span = tuple[int, int, int]
 
 @dataclass(frozen=True)
 class CausalLayout:
-    """Tokenises a whole conversation as its chat template writes it. It adds no token, so no second BOS."""
+    """Tokenises a whole conversation as its chat template writes it. It adds no token, so no second BOS.
+
+    Plain text gets no template: only a start token, from which its first token is predicted, and EOS.
+    """
 
     chat: Chat
+
+    takes_text: ClassVar[bool] = True
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -31,10 +38,41 @@ class CausalLayout:
 
     @property
     def fingerprint(self) -> str:
-        special = self.tokenizer.stock.special_tokens_map
-        return f"sft {self.tokenizer.fingerprint} {sorted(special.items())} {self.chat.template}"
+        special = sorted(self.tokenizer.stock.special_tokens_map.items())
+        return f"sft {self.tokenizer.fingerprint} {special} {self.tokenizer.frame} {self.chat.template}"
 
     def __call__(self, examples: Sequence[Example]) -> list[Tokens]:
+        check_text(self, examples)
+        texts = iter(self._texts([example for example in examples if example.is_text]))
+        chats = iter(self._chats([example for example in examples if not example.is_text]))
+        return [next(texts if example.is_text else chats) for example in examples]
+
+    def prompts(self, examples: Sequence[Example]) -> list[Tokens]:
+        """Tokenise each example up to where its response begins, for generation."""
+        scripts = [self._script(example, answered=False) for example in examples if not example.is_text]
+        asked = map(_with_roles, self._encode(scripts), scripts)
+        return [
+            Tokens.join((self._text_start, Role.FRAME)) if example.is_text else next(asked)
+            for example in examples
+        ]
+
+    @property
+    def _text_start(self) -> list[int]:
+        bos = self.tokenizer.stock.bos_token_id
+        return self.tokenizer.frame[0] or [self._text_end if bos is None else bos]
+
+    @property
+    def _text_end(self) -> int:
+        eos = self.tokenizer.stock.eos_token_id
+        return self.stop_id if eos is None else eos
+
+    def _texts(self, examples: Sequence[Example]) -> list[Tokens]:
+        return [
+            Tokens.join((self._text_start, Role.FRAME), (text, Role.RESPONSE), ([self._text_end], Role.END))
+            for text in self.tokenizer.encode([example.response or "" for example in examples])
+        ]
+
+    def _chats(self, examples: Sequence[Example]) -> list[Tokens]:
         scripts = [self._script(example, answered=True) for example in examples]
         # The part before the last response is encoded alone, as it will be in generation.
         starts = [(script.runs(Role.RESPONSE, Role.END) or [(0, 0)])[-1][0] for script in scripts]
@@ -43,11 +81,6 @@ class CausalLayout:
             _with_roles(head + self._spans_from(start, whole, script), script)
             for script, start, head, whole in zip(scripts, starts, heads, self._encode(scripts), strict=True)
         ]
-
-    def prompts(self, examples: Sequence[Example]) -> list[Tokens]:
-        """Tokenise each example up to where its response begins, for generation."""
-        scripts = [self._script(example, answered=False) for example in examples]
-        return list(map(_with_roles, self._encode(scripts), scripts))
 
     def _script(self, example: Example, answered: bool) -> Script:
         asked = [*example.history, Message("user", example.prompt)]
@@ -124,6 +157,7 @@ class Seq2SeqLayout:
         return f"sft seq2seq {self.tokenizer.fingerprint} {self.tokenizer.frame} {self.stop_id}"
 
     def __call__(self, examples: Sequence[Example]) -> list[Tokens]:
+        check_text(self, examples)
         before, after = self.tokenizer.frame
         prompts = self.tokenizer.encode([example.full_prompt for example in examples])
         responses = self.tokenizer.encode([example.response or "" for example in examples])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
+from itertools import chain, islice
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from dstrain.data.bin_packing import runs_within
 from dstrain.data.corpus import Corpus, load_corpora
 from dstrain.data.example import Example
 from dstrain.data.instructions import InstructedLayout, Prompter, shortened
+from dstrain.data.text import chunks
 from dstrain.data.tokens import Role, Tokens
 from dstrain.distributed.devices import to_device
 from dstrain.errors import UserError
@@ -129,15 +131,25 @@ class Sft(Method):
     def log_likelihoods(
         self, network: AutoregressiveNetwork, examples: Sequence[Example], batch_tokens: int
     ) -> list[tuple[float, int]]:
+        """Score each response. Plain text beyond the model's context is scored in chunks, which add up."""
         examples = shortened(examples, self.layout.prompts, self._context)
-        fitted = list(map(self._fit_for_scoring, examples, self.layout(examples)))
-        results = []
+        cut = [
+            chunks(tokens, self._context) if example.is_text else [self._fit_for_scoring(example, tokens)]
+            for example, tokens in zip(examples, self.layout(examples), strict=True)
+        ]
+        scores = self._log_probabilities(network, list(chain(*cut)), batch_tokens)
+        joined = (torch.cat(list(islice(scores, len(own)))) for own in cut)
+        return [(float(log_p.sum()), len(log_p)) for log_p in joined]
+
+    def _log_probabilities(
+        self, network: AutoregressiveNetwork, fitted: list[Tokens], batch_tokens: int
+    ) -> Iterator[Tensor]:
+        """Yield, for each example, the log-probabilities of its last response's tokens."""
         for run in runs_within(list(map(self.cost, fitted)), batch_tokens):
             scored = list(map(_last_response, fitted[run]))
             counts = [int(wanted.sum()) for wanted in scored]
             log_p = network.log_probabilities(self.predictions(fitted[run], scored)).cpu().double()
-            results += [(float(part.sum()), len(part)) for part in log_p.split(counts)]
-        return results
+            yield from log_p.split(counts)
 
     def generate(self, network: AutoregressiveNetwork, request: Request) -> list[Generation]:
         decoding: Decoding = request.decoding
