@@ -37,8 +37,9 @@ class Cmlm(MaskedMethod):
 
     @cached_property
     def layout(self) -> CmlmLayout:
-        tokenizer = self.architecture.tokenizer
-        return CmlmLayout(tokenizer, Markers.of(tokenizer), self.settings.max_source_length)
+        tokenizer, settings = self.architecture.tokenizer, self.settings
+        markers = Markers.of(tokenizer)
+        return CmlmLayout(tokenizer, markers, settings.max_source_length, names_roles=settings.names_roles)
 
     @property
     def banned(self) -> list[int]:
@@ -71,6 +72,7 @@ class Cmlm(MaskedMethod):
         return source**2 + (len(example) - source) * len(example)
 
     def token_weights(self, example: Tokens) -> np.ndarray:
+        """Weigh each token's loss where it is masked. The divisor does not depend on the weights."""
         return (example.roles == Role.RESPONSE).astype(float)
 
     def loss(self, network: MaskedNetwork, batch: MicroBatch) -> dict[str, Tensor]:
@@ -85,11 +87,14 @@ class Cmlm(MaskedMethod):
         if self.settings.length_weight:
             logits = target_length_logits(network, states[: mixing.source_tokens], mixing.sources)
             sums["length"] = self._length_loss(logits, batch.examples, mixing.targets.lengths)
-        scored = mixing.source_tokens + np.flatnonzero(masked[mixing.source_tokens :])
+        weights = np.concatenate(list(map(self.token_weights, batch.examples)), dtype=np.float32)[order]
+        # A target's masks are kept even at zero weight, so that the head runs on every rank.
+        is_target = np.arange(len(ids)) >= mixing.source_tokens
+        scored = np.flatnonzero(masked & (is_target | (weights > 0)))
         sums["tokens"] = network.cross_entropy(
             states.index_select(0, to_device(scored, device)),
             to_device(ids[scored], device),
-            to_device(np.ones(len(scored), dtype=np.float32), device),
+            to_device(weights[scored], device),
             self.settings.label_smoothing,
         )
         return sums

@@ -30,7 +30,7 @@ def mixed_pass(model, source, target):
     return states[0], logits
 
 
-def step_loss(model, length_head, spec, step):
+def step_loss(model, length_head, spec, step, weigh=lambda example: example.roles == Role.RESPONSE):
     method, examples = spec.method, [spec.train[index] for index in spec.order.examples(step)]
     token_sum = length_sum = count = 0
     for slot, example in enumerate(examples):
@@ -38,11 +38,11 @@ def step_loss(model, length_head, spec, step):
         cut = example.count(Role.PROMPT) + 2
         noised = np.where(masked, method.layout.markers.mask, example.ids).tolist()
         states, logits = mixed_pass(model, noised[:cut], noised[cut:])
-        scored = masked & (example.roles == Role.RESPONSE)
-        targets = torch.tensor(example.ids[scored], dtype=torch.int64)
-        token_sum += F.cross_entropy(logits[scored], targets, label_smoothing=0.1, reduction="sum")
+        targets = torch.tensor(example.ids[masked], dtype=torch.int64)
+        losses = F.cross_entropy(logits[masked], targets, label_smoothing=0.1, reduction="none")
+        token_sum += (losses * torch.tensor(weigh(example)[masked]).float()).sum()
         length_sum += F.cross_entropy(length_head @ states[:cut].mean(0), torch.tensor(len(example) - cut))
-        count += len(targets)
+        count += int((masked & (example.roles == Role.RESPONSE)).sum())
     return token_sum / count + 0.1 * length_sum / len(examples)
 
 

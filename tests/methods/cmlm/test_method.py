@@ -8,6 +8,8 @@ import dstrain
 from dstrain.data.example import Example
 from dstrain.data.fitting import Limits, fit
 from dstrain.data.tally import Tally
+from dstrain.data.tokens import Role
+from dstrain.methods.cmlm.method import Cmlm
 from dstrain.runs.base_model import base_files, base_meta_model
 from dstrain.runs.folder import open_run
 from dstrain.runs.jsonl import read_jsonl
@@ -21,7 +23,17 @@ from tests.reference import assert_run_matches, logged, train_plainly
 CMLM = ("method.name=cmlm", "train.steps=2", "train.eps=1e-4")
 
 
-def plain_trace(config):
+def uneven_weights(example):
+    """Some response tokens count twice and some not at all, and the prompt counts half."""
+    return np.where(example.roles == Role.PROMPT, 0.5, np.arange(len(example)) % 3)
+
+
+class Uneven(Cmlm):
+    def token_weights(self, example):
+        return uneven_weights(example)
+
+
+def plain_trace(config, **options):
     spec = build_run_spec(config)
     method = spec.method
     model = transformers.AutoModelForMaskedLM.from_pretrained(config.model.name).eval()
@@ -31,7 +43,7 @@ def plain_trace(config):
     names = [name for name in weights if name.startswith("model.") and weights[name].requires_grad]
     parameters = {name: model.get_parameter(name.removeprefix("model.")) for name in names}
 
-    step_loss = partial(plain.step_loss, model, head, spec)
+    step_loss = partial(plain.step_loss, model, head, spec, **options)
     rates = [spec.schedule.rate(step) for step in range(1, spec.schedule.steps + 1)]
     return train_plainly({**parameters, "heads.length.weight": head}, step_loss, rates, config.train)
 
@@ -41,6 +53,12 @@ def test_packed_training_equals_plain_transformers(make_config, masked_model, tm
     config = make_config(tmp_path, *CMLM, f"model.name={masked_model(model_type)}")
     train_here(config)
     assert_run_matches(tmp_path, plain_trace(config))
+
+
+def test_a_subclass_s_token_weights_reach_the_loss(make_config, tmp_path):
+    config = make_config(tmp_path, *CMLM, f"method.name={__name__}:Uneven", "method.source_masking=0.5")
+    train_here(config)
+    assert_run_matches(tmp_path, plain_trace(config, weigh=uneven_weights))
 
 
 def test_two_ranks_equal_plain_transformers(make_config, masked_model, tmp_path):
