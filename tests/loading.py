@@ -3,11 +3,10 @@
 import torch
 
 from dstrain.methods.registry import create_method
-from dstrain.models.hf.architecture import load_architecture
-from dstrain.runs.base_model import base_files, base_meta_model
+from dstrain.runs.base_model import base_architecture, base_files, base_meta_model
 
 
 def untrained(config, device="cpu", dtype=torch.float32):
-    method = create_method(config.method, load_architecture(config.model.name), config.data.max_length)
+    method = create_method(config.method, base_architecture(config.model), config.max_length)
     meta_model = base_meta_model(config, method, base_files(config.model))
     return method, meta_model.replica(torch.device(device), dtype)

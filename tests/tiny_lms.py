@@ -50,18 +50,20 @@ def make_byte_tokenizer(bos=True):
     )
 
 
-def save_lm(folder, kind):
-    return _save_seq2seq(folder, kind) if kind in SEQ2SEQ else _save_causal(folder, kind)
+def save_lm(folder, kind, **settings):
+    return _save_seq2seq(folder, kind) if kind in SEQ2SEQ else _save_causal(folder, kind, settings)
 
 
-def _save_causal(folder, model_type):
+def _save_causal(folder, model_type, settings):
     tokenizer = make_byte_tokenizer()
     values = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 22}
     values |= {"vocab_size": len(tokenizer), "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
     values |= {"max_position_embeddings": 160, "num_key_value_heads": 2}
     if model_type in ("gpt2", "opt", "gpt_neox", "bloom"):
         del values["num_key_value_heads"]
-    config = transformers.AutoConfig.for_model(model_type, **values | CAUSAL_SETTINGS.get(model_type, {}))
+    config = transformers.AutoConfig.for_model(
+        model_type, **values | CAUSAL_SETTINGS.get(model_type, {}) | settings
+    )
     return tiny.save_model(folder, transformers.AutoModelForCausalLM, config, tokenizer)
 
 

@@ -64,9 +64,13 @@ class EvaluationSettings(Settings):
         """Refuse rows that cannot be scored, before any weights load."""
         if self.shots_from and not self.shots:
             raise UserError("--shots-from needs --shots, the number of rows to put before each prompt.")
-        has_choices = "choice_likelihoods" in required_fields(self.metrics)
+        fields = required_fields(self.metrics)
         for example in examples:
-            if has_choices:
+            if example.is_text and "prediction" in fields:
+                raise UserError(
+                    f"{example.origin} is plain text, with no prompt to answer. Use --metrics loss or elbo."
+                )
+            if "choice_likelihoods" in fields:
                 right_choices(example)
             if self.per_task:
                 task_of(example)

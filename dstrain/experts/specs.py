@@ -90,6 +90,10 @@ def _grouped(config: Config, column: str | None) -> Config:
 def _by_task(corpus: Corpus, column: str | None) -> dict[str, list[Portion]]:
     groups = defaultdict(list)
     for portion in corpus.portions:
+        if portion.column("is_text").any():
+            raise UserError(
+                f"{portion.source.path} holds plain text. Experts are retrieved by their prompts."
+            )
         tasks = portion.column("task")
         order = np.argsort(tasks, kind="stable")
         numbers, starts = np.unique(tasks[order], return_index=True)

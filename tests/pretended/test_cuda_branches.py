@@ -17,6 +17,7 @@ from tests.reference import logged
 pytest.importorskip("triton")
 
 FLASH, LOSS = "kernel flash", "kernel row_loss_kernel"
+SPARSE = [f"kernel range_{part}_kernel" for part in ("forward", "query_gradient", "key_gradient")]
 SHORT = "method.decoding={max_new_tokens: 2}"
 BILEVEL = [
     "method.name=bilevel",
@@ -26,7 +27,13 @@ BILEVEL = [
 ]
 METHODS = {
     "diffusion": (None, ["method.decoding={steps: 2}"], {FLASH, LOSS, "kernel mask_kernel"}),
+    "blocks": ("qwen2", ["method.name=diffusion", "method.block_size=4", SHORT], {*SPARSE, LOSS}),
     "cmlm": (None, ["method.name=cmlm", "method.decoding={steps: 2}"], {FLASH, LOSS}),
+    "canvas": (
+        "qwen3",
+        ["method.name=diffusion", "method.canvas=2", "method.anneal_steps=2", SHORT],
+        {FLASH, LOSS},
+    ),
     "sft": ("qwen3", ["method.name=sft", "method.neftune_alpha=1", SHORT], {FLASH, LOSS}),
     "t5": ("t5", ["method.name=sft", SHORT], {"kernel masked attention", LOSS}),
     "bilevel": (
@@ -41,6 +48,7 @@ VARIANTS = {
     "diffusion, dropout": ("diffusion", ["model.dropout=0.1", "train.gradient_checkpointing=true"]),
     "cmlm, dropout": ("cmlm", ["model.dropout=0.1"]),
     "diffusion, offloaded": ("diffusion", ["deepspeed=zero3_offload", "model.trim_vocab=true"]),
+    "blocks, LoRA": ("blocks", ["model.adapter={kind: lora}"]),
     "sft, LoRA and a reference": ("sft", ["model.adapter={kind: lora}", "method.kl_weight=0.1"]),
 }  # fmt: skip
 
@@ -79,7 +87,7 @@ def results(configure, scratch):
     return on_pretended_gpus("tests.pretended.jobs:everything", **arguments)
 
 
-COUNTED = ["diffusion", "diffusion, dropout", "cmlm", "sft, LoRA and a reference", "t5", "bilevel"]
+COUNTED = ["diffusion", "diffusion, dropout", "blocks", "cmlm", "sft, LoRA and a reference", "t5", "bilevel"]
 
 
 @pytest.mark.parametrize(

@@ -282,7 +282,9 @@ class Diffusion(MaskedMethod):
         return Writer(Sampler(network, self._model, decoding, ranking, may_end), self.architecture.tokenizer)
 
     def _estimate(self, network: Denoiser, request: Request, guidance: float) -> list[Elbo]:
-        documents = requests.fitted_responses(self.layout, request.examples, self.max_length, self._context)
+        # Blocks score a long text in the chunks of a causal model's `loss`, and full attention in training's.
+        chunk_length = self._context if self.settings.block_size else self.max_length
+        documents = requests.fitted_responses(self.layout, request.examples, chunk_length, self._context)
         seed = request.decoding.seed
         estimator = ElboEstimator(network, self._model, request.draws, seed, request.batch_tokens, guidance)
         return estimator(documents, request.keys)

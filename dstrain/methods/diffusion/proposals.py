@@ -89,7 +89,7 @@ def propose(
         proposals = Proposals(
             ids, confidence, probabilities, masks.positions[rows], masks.ranking_draws[rows]
         )
-        return ids, confidence, ranking(proposals)
+        return ids, confidence, ranking(proposals).double()
 
     return chooser.map_logits(choose, hidden, masks.prompt, decoding.guidance)
 

@@ -54,9 +54,9 @@ def fitted_prompts(
 
 
 def fitted_responses(
-    layout: Layout, examples: Sequence[Example], max_length: int, context: int
+    layout: Layout, examples: Sequence[Example], chunk_length: int, context: int
 ) -> list[list[Tokens]]:
-    """Lay out rows for scoring, without padding: each as one example, or a long text as it is cut for training."""
+    """Lay out rows for scoring, without padding: each as one example, or a long text as its chunks."""
     examples, documents = shortened(examples, layout, context), []
     for example, tokens in zip(examples, layout(examples), strict=True):
         if not example.is_text and tokens.answer.sum() >= context:
@@ -66,7 +66,7 @@ def fitted_responses(
             )
         closes = getattr(layout, "closes_chunks", False)
         documents.append(
-            chunks(tokens, max_length, closes) if example.is_text else [_keep_end(tokens, context)]
+            chunks(tokens, chunk_length, closes) if example.is_text else [_keep_end(tokens, context)]
         )
     return documents
 

@@ -125,7 +125,13 @@ class Sampler:
         origins = packing.bounds[:-1] - starts - self.model.shift
         wanted = np.concatenate([own + at for own, at in zip(places * self.copies, origins, strict=True)])
         attention = self._attention(packing, positions, np.array(list(map(len, texts))), cache)
-        return EncoderPass(ids, packing, attention, wanted=to_device(wanted, ids.device), positions=positions)
+        return EncoderPass(
+            ids,
+            packing,
+            attention,
+            wanted=to_device(wanted, ids.device),
+            positions=positions if cache else None,
+        )
 
     def _attention(
         self, packing: Packing, positions: np.ndarray, lengths: np.ndarray, cache: KvCache | None

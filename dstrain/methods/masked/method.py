@@ -87,6 +87,9 @@ class MaskedMethod(Method):
         Returns each response's summed log-probability, and its number of tokens.
         """
         laid_out = self.layout(examples)
+        for example, tokens in zip(examples, laid_out, strict=True):
+            if example.is_text and tokens.count(Role.RESPONSE) > self.room:
+                raise UserError(f"{example.origin}: the text is too long for `loss` in one pass. Use `elbo`.")
         costs = [self._size(example, example.count(Role.RESPONSE)) for example in laid_out]
         batches = (laid_out[run] for run in runs_within(costs, batch_tokens))
         return [likelihood for batch in batches for likelihood in self._likelihoods(network, batch)]
