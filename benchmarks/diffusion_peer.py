@@ -31,15 +31,16 @@ class DiffusionTrainer(transformers.Trainer):
         return (losses * weights[masked]).sum() / len(ids)
 
 
-def import_dllm(checkout: str) -> tuple[type, type]:
+def import_dllm(checkout: str, in_blocks: bool = False) -> tuple[type, type]:
     """Its trainer alone. The rest of dllm needs transformers 4, and the two must share their versions."""
     for package in ("dllm", "dllm.core", "dllm.core.trainers", "dllm.utils"):
         sys.modules[package] = types.ModuleType(package)
         sys.modules[package].__path__ = [str(Path(checkout, *package.split(".")))]
+    from dllm.core.trainers.bd3lm import BD3LMConfig, BD3LMTrainer
     from dllm.core.trainers.mdlm import MDLMConfig, MDLMTrainer
 
     MDLMConfig.group_by_length = False  # transformers 5 has renamed it
-    return MDLMTrainer, MDLMConfig
+    return (BD3LMTrainer, BD3LMConfig) if in_blocks else (MDLMTrainer, MDLMConfig)
 
 
 def main(config_path: str, micro_batch: int, steps_path: str, dllm: str | None = None) -> None:

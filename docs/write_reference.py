@@ -40,9 +40,9 @@ SECTIONS = {
         api.prepare:prepare
     """,
     "Generating and evaluating": """
-        api.load:load inference.model:Model:generate api.generate:generate api.generate:generate_one
-        api.evaluate:evaluate api.evaluate:evaluate_predictions inference.replicas:Inference:
-        evaluation.settings:EvaluationSettings:
+        api.load:load inference.model:Model:generate,infill api.generate:generate api.generate:generate_one
+        api.generate:infill_one api.evaluate:evaluate api.evaluate:evaluate_predictions
+        inference.replicas:Inference: evaluation.settings:EvaluationSettings:
     """,
     "Libraries of experts": """
         api.train:train_experts api.experts:add_expert api.experts:route api.merge:merge
@@ -65,7 +65,8 @@ SECTIONS = {
         models.network:Network:cross_entropy,through_head,features,use_pattern,grow_vocabulary,weights
         models.attention.patterns:AttentionPattern engine.hvp:ShardedHvp:gradient,curvature
         distributed.ranks:Ranks:sum,gather,from_main,barrier data.steps:StepSource data.corpus:Corpus:example
-        data.corpus:load_corpora
+        data.corpus:load_corpora methods.base:Elbo methods.diffusion.method:Diffusion:draw_noise,rank_proposals
+        methods.diffusion.noise:Noise methods.diffusion.proposals:Proposals
     """,
 }
 WIDTH = 100

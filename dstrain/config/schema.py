@@ -40,7 +40,7 @@ class ModelConfig(Settings):
     dropout: Fraction | None = None
     """Replaces every dropout rate during training. By default the model keeps its own."""
     max_positions: PositiveInt | None = None
-    """Interpolate a masked LM's learned positions, such as XLM-R's 512, to so many. `data.max_length` follows."""
+    """Interpolate a masked LM's learned positions to so many. It is then the default `data.max_length`."""
     trim_vocab: bool = False
     """Train only the vocabulary rows that the training data uses."""
     adapter: AdapterConfig | None = None

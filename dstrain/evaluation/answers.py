@@ -30,7 +30,7 @@ class Answer(BaseModel):
     response_likelihood: Likelihood | None = None
     """The likelihood of the row's own response, for `loss`."""
     response_elbo: tuple[float, NonNegativeInt, NonNegativeFloat | None] | None = None
-    """For `elbo`: the bound on that likelihood, its number of tokens, and the estimate's variance if known."""
+    """For `elbo`: the bound on that likelihood, its number of tokens, and its variance if known."""
     choice_likelihoods: tuple[Likelihood, ...] = ()
     """The likelihood of each of the row's choices, for `accuracy` and `accuracy_norm`."""
     prompt_template: str | None = None

@@ -82,7 +82,7 @@ class Model:
         """Fill in gaps of fixed lengths with a diffusion model. A block model can only continue a prefix.
 
         Args:
-            texts: A text in parts, or a sequence of those. A part is a given text, or a gap's number of tokens.
+            texts: A text in parts, or a sequence of those. A part is a text, or a gap's number of tokens.
             length: With this, each text is a pair of a prefix and a suffix, with so many tokens between them.
             batch_tokens: The most tokens in one forward pass.
             **decoding: Settings of the sampler, such as `steps`, `remasking` or `temperature`.

@@ -99,7 +99,7 @@ def create_method(config: MethodConfig, architecture: Architecture, max_length: 
     if architecture.diffusion and not issubclass(found, method_class("diffusion")):
         if architecture.family == "causal":
             raise UserError(
-                f"{architecture.name} is a diffusion model, which '{config.name}' would treat as a causal one. "
+                f"{architecture.name} is a diffusion model, which '{config.name}' would take for causal. "
                 "Set method.name=diffusion."
             )
         del architecture.config.diffusion  # this method makes another kind of model of it

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import dstrain
+from dstrain.data.example import Example, Message
 from tests.launching import train_each, train_here
 from tests.reference import logged
 from tests.release import names, record
@@ -78,6 +79,21 @@ def test_a_stopped_run_opens_and_goes_on_as_it_would_have(root, name):
 @pytest.mark.parametrize("place", ["exports/diffusion", "exports/lora", "library"])
 def test_a_stored_model_answers_as_it_did(root, place):
     assert_answers_as_released(place, root / place, root)
+
+
+def test_an_export_of_format_version_2_answers_as_it_did(root):
+    """A LoRA adapter for block diffusion, with a mask token that its base model lacks."""
+    folder = shutil.copytree(RELEASE.with_name("export-version-2"), root / "blocks")
+    config = folder / "adapter_config.json"
+    config.write_text(config.read_text().replace(str(record.ROOT), str(root)))
+    answers, expected = record.answers(folder, root), json.loads((folder / "answers.json").read_text())
+    assert answers == {"texts": expected["texts"], "loss": pytest.approx(expected["loss"], rel=1e-5)}
+
+
+def test_an_export_from_before_roles_were_named_keeps_its_prompts(root):
+    history = (Message("user", "eins"), Message("assistant", "one"))
+    layout = dstrain.load(root / "exports/diffusion").method.layout
+    assert layout.prompt_text(Example("zwei", history=history)) == "eins\none\nzwei"
 
 
 def test_its_plug_ins_train_as_they_did(root, monkeypatch):

@@ -5,6 +5,7 @@ The config and the tokenizer are changed in place. They are what a run saves, an
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from dstrain.errors import UserError
 from dstrain.methods.diffusion.canvas import CanvasLayout
@@ -46,9 +47,7 @@ def convert(
     if architecture.family == "causal":
         config.is_causal = bool(settings.block_size)  # so that transformers, too, attends in full
     if settings.block_size and getattr(config, "token_dropout", False):
-        config.token_dropout = (
-            False  # ESM's scale depends on the share of masks, which later blocks would change
-        )
+        config.token_dropout = False  # it scales ESM's embeddings by the masks of later blocks too
     if isinstance(inner, DiffusionLayout) and not settings.writes_end_tokens:
         return settings, inner, info
     return settings, canvas, info
@@ -111,13 +110,15 @@ def _other_end_ids(architecture: Architecture) -> list[int]:
     """Return the end tokens that the model's config lists."""
     listed = getattr(architecture.config, "eos_token_id", None)
     special = architecture.tokenizer.special_ids if architecture.family == "causal" else ()
-    own = [token for token in (listed if isinstance(listed, list) else [listed]) if token in special]
+    own: list[Any] = [
+        token for token in (listed if isinstance(listed, list) else [listed]) if token in special
+    ]
     return own + (architecture.diffusion.end_token_ids if architecture.diffusion else [])
 
 
 @dataclass(frozen=True)
 class _TextEndedChat(Chat):
-    """A template that ends a turn with plain text. That text is scored as the turn's end, with EOS after it."""
+    """A template that ends a turn with plain text, which is scored as the turn's end, with EOS after it."""
 
     end_text: str
 

@@ -8,9 +8,11 @@ from dstrain.methods.diffusion.settings import DiffusionDecoding, DiffusionSetti
 from dstrain.methods.masked.settings import Decoding
 from dstrain.models.autoregressive import AutoregressiveNetwork
 from dstrain.models.hf.architecture import Architecture
+from dstrain.models.hf.export_info import DiffusionInfo
 from dstrain.models.hf.model_types import model_type_of, types_in
 
 CANVAS = 64
+_WITH_END_TOKENS = {"weighting": "1/t", "length_weight": 0.0}
 _FOR_A_LENGTH_HEAD = {"schedule", "length_beams"}
 _FOR_THE_SAMPLER = DiffusionDecoding.model_fields.keys() - Decoding.model_fields.keys()
 _STATE_KEYS = (
@@ -26,40 +28,38 @@ _STATE_KEYS = (
 
 def with_defaults(settings: DiffusionSettings, architecture: Architecture) -> DiffusionSettings:
     """Return the settings with every default that depends on the model written out, but the mask token."""
-    causal, trained, given = (
-        architecture.family == "causal",
-        architecture.diffusion,
-        settings.model_fields_set,
-    )
+    causal, trained = architecture.family == "causal", architecture.diffusion
     if causal:
         _check_attends_both_ways(architecture)
-    inherits = trained and not ("length_weight" in given and settings.length_weight)
-    block_size = (
-        trained.block_size if trained and inherits and "block_size" not in given else settings.block_size
-    )
-    canvas = settings.canvas
-    if trained and inherits and trained.objective != "length_head":
-        canvas = canvas or (trained.canvas if bool(block_size) == bool(trained.block_size) else None)
-    if not block_size and (causal or (trained and inherits and trained.objective != "length_head")):
-        canvas = canvas or CANVAS
-    values: dict[str, Any] = {"block_size": block_size, "canvas": canvas}
-    usual: dict[str, Any] = {
-        "shift": trained.shift if trained else causal,
-        "stratified": bool(canvas or block_size),
-    }
-    values |= {key: value for key, value in usual.items() if getattr(settings, key) is None}
-    if canvas or block_size:
-        values |= {
-            key: value for key, value in (("weighting", "1/t"), ("length_weight", 0.0)) if key not in given
-        }
+    given = settings.model_fields_set
+    settings = settings.model_copy(update=_blocks_and_canvas(settings, causal, trained))
+    usual = {"shift": trained.shift if trained else causal, "stratified": settings.writes_end_tokens}
+    values: dict[str, Any] = {key: value for key, value in usual.items() if getattr(settings, key) is None}
+    if settings.writes_end_tokens:
+        values |= {key: value for key, value in _WITH_END_TOKENS.items() if key not in given}
         if "steps" not in settings.decoding.model_fields_set:
             values["decoding"] = settings.decoding.model_copy(update={"steps": None})
     settings = settings.model_copy(update=values)
     _check_training(settings, architecture)
-    check_decoding(
-        settings.decoding, settings.decoding.model_dump(exclude_defaults=True), settings, architecture
-    )
+    changed = settings.decoding.model_dump(exclude_defaults=True)
+    check_decoding(settings.decoding, changed, settings, architecture)
     return settings
+
+
+def _blocks_and_canvas(
+    settings: DiffusionSettings, causal: bool, trained: DiffusionInfo | None
+) -> dict[str, int | None]:
+    """A canvas or block model stays one, unless a length head is asked for. Null blocks must be given."""
+    block_size, canvas, given = settings.block_size, settings.canvas, settings.model_fields_set
+    wants_head = "length_weight" in given and settings.length_weight
+    stays = False
+    if trained and trained.objective != "length_head" and not wants_head:
+        stays, block_size = True, block_size if "block_size" in given else trained.block_size
+        if bool(block_size) == bool(trained.block_size):
+            canvas = canvas or trained.canvas
+    if (causal or stays) and not block_size:
+        canvas = canvas or CANVAS
+    return {"block_size": block_size, "canvas": canvas}
 
 
 def _check_attends_both_ways(architecture: Architecture) -> None:
@@ -140,14 +140,12 @@ def check_sampler(
                 f"The {cache} cache is for full attention. {name} has blocks: use the exact block cache."
             )
         if getattr(config, "token_dropout", False) or not model_type_of(config).replaceable_attention:
-            raise UserError(
-                f"The {cache} cache does not work with a {config.model_type} model. Leave it out."
-            )
+            raise UserError(f"The {cache} cache does not work with {config.model_type} models. Leave it out.")
     size = decoding.block_size or settings.block_size
     blocks = -(-(decoding.length or most_new_tokens(decoding, settings.block_size)) // size) if size else 1
     if decoding.steps and decoding.steps < blocks and not decoding.gold_length:
         raise UserError(
-            f"There are {decoding.steps} steps for {blocks} blocks of {size} tokens, and each block needs one. "
+            f"There are {decoding.steps} steps for {blocks} blocks of {size} tokens, and each needs one. "
             "Raise the steps, or lower max_new_tokens."
         )
 

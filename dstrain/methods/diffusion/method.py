@@ -41,8 +41,8 @@ class Diffusion(MaskedMethod):
     """Trains a model to recover a response that is masked at a random rate, given the clean prompt.
 
     The loss is a weighted cross-entropy over the masked tokens. An encoder learns a response's length with a
-    length head by default, and decodes as `MaskedMethod` does. A canvas or block model learns it by writing end
-    tokens, and decodes with the `Sampler`.
+    length head by default, and decodes as `MaskedMethod` does. A canvas or block model learns it by writing
+    end tokens, and decodes with the `Sampler`.
 
     A plug-in can override `token_weights`, `draw_noise` or `rank_proposals`.
     """
@@ -67,7 +67,7 @@ class Diffusion(MaskedMethod):
 
     @property
     def banned(self) -> list[int]:
-        return [self._model.mask_token_id]
+        return [self._mask_id]
 
     def heads(self) -> Mapping[str, nn.Module]:
         if not self.settings.length_weight:
@@ -120,7 +120,7 @@ class Diffusion(MaskedMethod):
             ...         return Noise(np.where(answer, mask, ids), answer.astype(float))
         """
         views = draw_views(batch, self.settings, torch.device("cpu"), self._maskable)
-        drawn = masking.eager(views.ids, views.noise, self._model.mask_token_id, batch.seed, batch.step)
+        drawn = masking.eager(views.ids, views.noise, self._mask_id, batch.seed, batch.step)
         return Noise(*(part.numpy() for part in drawn))
 
     def masked(self, batch: MicroBatch) -> np.ndarray:
@@ -161,7 +161,8 @@ class Diffusion(MaskedMethod):
 
     def decoding(self, options: Mapping[str, Any]) -> Any:
         """Apply `options`, and refuse those that this model has no use for."""
-        decoding = cast(DiffusionDecoding, super().decoding(requests.with_one_length(options)))
+        applied = requests.with_one_length(options) if self.settings.writes_end_tokens else options
+        decoding = cast(DiffusionDecoding, super().decoding(applied))
         check_decoding(decoding, options.keys(), self.settings, self.architecture)
         return decoding
 
@@ -222,6 +223,13 @@ class Diffusion(MaskedMethod):
         return [elbo[:2] for elbo in self.elbos(network, request)]
 
     @property
+    def _mask_id(self) -> int:
+        """A plug-in's own layout may have other markers."""
+        return (
+            self._model.mask_token_id if isinstance(self.layout, CanvasLayout) else self.layout.markers.mask
+        )
+
+    @property
     def _context(self) -> int:
         """The most tokens to read outside training: as many as the model has positions for."""
         return self.architecture.max_length or self.max_length
@@ -234,14 +242,14 @@ class Diffusion(MaskedMethod):
         return text.ids[text.roles == Role.FRAME].tolist(), end
 
     def _maskable(self, example: Tokens) -> np.ndarray:
-        """Mark the response and any other token that has a weight. With a shift, the first must stay clean."""
+        """Mark the response and any other token with a weight. With a shift, the first must stay clean."""
         maskable = example.answer | (self.token_weights(example) != 0)
         maskable[0] &= not self.settings.shift
         return maskable
 
     def _add_noise(self, batches: Sequence[MicroBatch], device: torch.device) -> list[NoisedBatch]:
         if type(self).draw_noise is Diffusion.draw_noise:
-            return add_noise(batches, self.settings, self._model.mask_token_id, device, self._maskable)
+            return add_noise(batches, self.settings, self._mask_id, device, self._maskable)
         views = self.settings.views
         return [apply_noise(self.draw_noise(batch), batch.examples * views, device) for batch in batches]
 

@@ -56,13 +56,13 @@ def fitted_prompts(
 def fitted_responses(
     layout: Layout, examples: Sequence[Example], chunk_length: int, context: int
 ) -> list[list[Tokens]]:
-    """Lay out rows for scoring, without padding: each as one example, or a long text as its chunks."""
+    """Lay out rows for scoring, without padding. A long text becomes several chunks."""
     examples, documents = shortened(examples, layout, context), []
     for example, tokens in zip(examples, layout(examples), strict=True):
         if not example.is_text and tokens.answer.sum() >= context:
             raise UserError(
-                f"{example.origin or 'A row'}: the response is longer than the {context} tokens that the model "
-                "has positions for. Shorten it, or leave the row out."
+                f"{example.origin or 'A row'}: the response is longer than the {context} tokens that the "
+                "model has positions for. Shorten it, or leave the row out."
             )
         closes = getattr(layout, "closes_chunks", False)
         documents.append(

@@ -73,8 +73,16 @@ class Sample:
         """The written tokens that have no mask before them."""
         return self.ids[self.written & ~np.logical_or.accumulate(self.masked)].tolist()
 
+    @property
+    def so_far(self) -> list[int]:
+        """The written tokens and the masks among them, as far as the current block."""
+        if not self.blocks:
+            return self.settled
+        end = self.blocks[0].end
+        return self.ids[:end][self.written[:end]].tolist()
+
     def reveal(self, proposals: np.ndarray, ranks: np.ndarray, sure: np.ndarray) -> None:
-        """Take one step: of the `proposals` for `masks`, reveal the best-ranked quota, and all that are `sure`."""
+        """Take a step: reveal the best-ranked quota of the `proposals` for `masks`, and any `sure` ones."""
         masks, chosen = self.masks, sure.copy()
         quota = -(-len(masks) // (self.blocks[0].steps - self.step_in_block))
         chosen[np.argsort(-ranks, kind="stable")[:quota]] = True

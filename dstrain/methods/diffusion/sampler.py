@@ -1,16 +1,18 @@
 """The sampler of canvas and block models, and of infilling: it runs the network on a batch of `Sample`s.
 
 Each sample goes through its own blocks at its own pace, and leaves the batch once it is finished. A random
-draw is keyed on the seed, the sample's key, its own count of steps and the position, so batching changes none.
+draw is keyed on the seed, the sample's key, its own count of steps and the position, not on the batch.
 """
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from dstrain.data.bin_packing import runs_within
 from dstrain.distributed.devices import to_device
 from dstrain.methods.diffusion.passes import Denoiser
 from dstrain.methods.diffusion.proposals import Masks, Ranking, draw_masks, propose
@@ -55,19 +57,29 @@ class Sampler:
         )
         return Sample(np.where(masked, self.model.mask_token_id, ids), masked, blocks, key, copy)
 
-    def run(self, samples: Sequence[Sample], after_step: Callable[[int, Sample], None]) -> None:
+    def run(
+        self,
+        samples: Sequence[Sample],
+        batch_tokens: int,
+        after_step: Callable[[int, Sample], None] = lambda index, sample: None,
+    ) -> None:
         """Finish all the samples. `after_step` gets each one's index and the sample, which it may stop."""
+        for batch in runs_within([len(sample.ids) * self.copies for sample in samples], batch_tokens):
+            for index, sample in self._steps(samples[batch]):
+                after_step(batch.start + index, sample)
+
+    def _steps(self, samples: Sequence[Sample]) -> Iterator[tuple[int, Sample]]:
+        """Run one batch, and after each pass yield every sample that was in it, with its index."""
         chooser = TokenChooser(self.network, [sample.ids for sample in samples], self._banned())
         cache = None if self._cache == "none" else KvCache(max(len(sample.ids) for sample in samples))
-        active = np.arange(len(samples))
-        while len(active):
-            self._step([samples[index] for index in active], active, chooser, cache)
-            for index in active.tolist():
-                after_step(index, samples[index])
-            goes_on = np.array([bool(samples[index].blocks) for index in active])
-            active = active[goes_on]
-            if cache and not goes_on.all():
-                cache.keep(to_device(np.flatnonzero(np.tile(goes_on, self.copies)), self.network.device))
+        active = dict(enumerate(samples))
+        while active:
+            self._step(list(active.values()), list(active), chooser, cache)
+            yield from active.items()
+            goes_on = [bool(sample.blocks) for sample in active.values()]
+            active = dict(itertools.compress(active.items(), goes_on))
+            if cache and not all(goes_on):
+                cache.keep(to_device(np.flatnonzero(goes_on * self.copies), self.network.device))
 
     @property
     def _block_size(self) -> int:
@@ -84,7 +96,7 @@ class Sampler:
         return sorted((special - ends if self.may_end else special) | {self.model.mask_token_id})
 
     def _step(
-        self, samples: list[Sample], prompts: np.ndarray, chooser: TokenChooser, cache: KvCache | None
+        self, samples: list[Sample], prompts: list[int], chooser: TokenChooser, cache: KvCache | None
     ) -> None:
         places = [sample.masks for sample in samples]
         [hidden] = self.network.encode_together(self._pass(samples, places, cache))
@@ -113,7 +125,7 @@ class Sampler:
         return max(block.start - self.model.shift, 0), block.end if self._cache == "dual" else end
 
     def _pass(self, samples: list[Sample], places: list[np.ndarray], cache: KvCache | None) -> EncoderPass:
-        """Return the pass whose wanted states predict `places`: given the prompts and, for guidance, without."""
+        """Return the pass whose states predict `places`: given the prompts and, for guidance, without."""
         texts = [sample.ids for sample in samples]
         if self.decoding.guidance:
             texts += [np.where(sample.written, sample.ids, self.model.mask_token_id) for sample in samples]
@@ -143,7 +155,7 @@ class Sampler:
             return cache.attention(packing, positions, np.minimum(ends, (positions // size + 1) * size))
         return BlockAttention(packing, positions, packing.lengths, size)
 
-    def _masks(self, samples: list[Sample], prompts: np.ndarray, places: list[np.ndarray]) -> Masks:
+    def _masks(self, samples: list[Sample], prompts: list[int], places: list[np.ndarray]) -> Masks:
         own = np.column_stack([prompts, [(sample.step, sample.key, sample.copy) for sample in samples]])
         prompt, step, key, copy = torch.from_numpy(own.repeat(list(map(len, places)), axis=0)).unbind(1)
         positions = torch.from_numpy(np.concatenate(places))

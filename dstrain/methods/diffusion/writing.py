@@ -1,13 +1,12 @@
 """Turn prompts and texts with gaps into samples, and finished samples into text."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
 
-from dstrain.data.bin_packing import runs_within
 from dstrain.data.tokenizer import Tokenizer
 from dstrain.methods.base import Generation, Request
 from dstrain.methods.diffusion.sample import Sample
@@ -20,7 +19,7 @@ Gapped = Sequence[str | int]
 
 @dataclass(frozen=True)
 class Writer:
-    """Runs a `Sampler` in batches, with one sample for each text or, for MBR, several."""
+    """Runs a `Sampler` with one sample for each text or, for MBR, several."""
 
     sampler: Sampler
     tokenizer: Tokenizer
@@ -45,14 +44,14 @@ class Writer:
             if request.on_step and not sample.copy:
                 request.on_step(index // count, self._show(sample))
 
-        self._run(samples, request.batch_tokens, after_step)
+        self.sampler.run(samples, request.batch_tokens, after_step)
         best = self._best([self._until_end(sample.settled) for sample in samples])
         return [Generation(self._show(samples[index]), tuple(steps[index])) for index in best]
 
     def infill(
         self, texts: Sequence[Gapped], frame: tuple[list[int], list[int]], batch_tokens: int
     ) -> list[str]:
-        """Fill in each text's gaps, and return the whole texts. `frame` has the ids before and after a text."""
+        """Fill in each text's gaps, and return the whole texts. `frame` has the ids around a text."""
         count, samples, bounds = self.sampler.decoding.mbr, [], []
         for key, parts in enumerate(texts):
             pieces = [frame[0], *(self._encode(part) for part in parts), frame[1]]
@@ -61,7 +60,7 @@ class Writer:
             ids = np.array([*itertools.chain(*pieces)])
             samples += [self.sampler.start(ids, masked, key, copy) for copy in range(count)]
             bounds.append(np.cumsum(lengths[:-1]).tolist())
-        self._run(samples, batch_tokens, lambda index, sample: None)
+        self.sampler.run(samples, batch_tokens)
         best = self._best([sample.settled for sample in samples])
         return [
             self._joined(*own) for own in zip(texts, bounds, (samples[index] for index in best), strict=True)
@@ -69,12 +68,6 @@ class Writer:
 
     def _encode(self, part: str | int) -> list[int]:
         return [0] * part if isinstance(part, int) else self.tokenizer.encode([part])[0]
-
-    def _run(self, samples: list[Sample], budget: int, after_step: Callable[[int, Sample], None]) -> None:
-        for run in runs_within([len(sample.ids) * self.sampler.copies for sample in samples], budget):
-            self.sampler.run(
-                samples[run], lambda index, sample, first=run.start: after_step(first + index, sample)
-            )  # type: ignore[misc]
 
     def _best(self, written: list[list[int]]) -> list[int]:
         """Return the index of each text's best sample, given all the samples' tokens."""
@@ -93,12 +86,7 @@ class Writer:
     def _show(self, sample: Sample) -> str:
         """Return a response's text so far, with its masks as far as the current block."""
         model = self.sampler.model
-        ids = (
-            sample.ids[: sample.blocks[0].end][sample.written[: sample.blocks[0].end]].tolist()
-            if sample.blocks
-            else sample.settled
-        )
-        text = show_masks(self.tokenizer, self._until_end(ids), model.mask_token_id)
+        text = show_masks(self.tokenizer, self._until_end(sample.so_far), model.mask_token_id)
         return text.partition(model.end_text)[0].strip() if model.end_text and self.sampler.may_end else text
 
     def _joined(self, parts: Gapped, bounds: list[int], sample: Sample) -> str:

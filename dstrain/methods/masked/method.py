@@ -130,7 +130,7 @@ class MaskedMethod(Method):
     def _best_drafts(
         self, network: MaskedNetwork, examples: list[Tokens], first: int, request: Request
     ) -> list[Draft]:
-        """Decode the request's examples from `first` on at each candidate length, and keep each one's best."""
+        """Decode the request's examples from `first` on, each at its candidate lengths, and keep the best."""
         prompts = self.read(network, examples)
         lengths = self._lengths(network, prompts, examples, request.decoding)
         all_beams = [Beam(index, length) for index, tried in enumerate(lengths) for length in tried]

@@ -16,7 +16,7 @@ def stretch_config(architecture: Architecture, positions: int) -> None:
     name, own = architecture.name, architecture.max_length or 0
     if not has_position_table(architecture.config):
         raise UserError(
-            f"model.max_positions interpolates a masked LM's learned positions, and {name} has none. Remove it."
+            f"model.max_positions is for a masked LM's learned positions, and {name} has none. Remove it."
         )
     if positions < own:
         raise UserError(
@@ -39,7 +39,7 @@ def stretch_model(model: Any, weights: TensorSource, architecture: Architecture)
 
 
 class _StretchedWeights:
-    """A `TensorSource` that is `source` with a position table of `rows`. Those before `first` are no positions."""
+    """A `TensorSource` that is `source` with a position table of `rows`, interpolated from `first` on."""
 
     def __init__(self, source: TensorSource, table: str, rows: int, first: int) -> None:
         self._source, self._table, self._first = source, table, first

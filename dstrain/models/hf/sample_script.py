@@ -1,4 +1,4 @@
-"""Sample from the diffusion model in this folder, with torch and transformers alone (and peft for an adapter).
+"""Sample from the diffusion model in this folder, with torch and transformers (and peft for an adapter).
 
     python sample.py "A prompt" --max-new-tokens 64
 
@@ -18,9 +18,9 @@ from safetensors.torch import load_file
 FOLDER = Path(__file__).parent
 
 
-def load(export: dict[str, Any]) -> tuple[Any, torch.Tensor | float]:
+def load(export: dict[str, Any]) -> tuple[Any, torch.Tensor]:
     """Return the model, and what an adapter adds to the mask token's embedding."""
-    base, offset = str(FOLDER), 0.0
+    base, offset = str(FOLDER), torch.zeros(())
     if is_adapter := (FOLDER / "adapter_config.json").exists():
         base = json.loads((FOLDER / "adapter_config.json").read_text())["base_model_name_or_path"]
     config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
@@ -40,9 +40,7 @@ def load(export: dict[str, Any]) -> tuple[Any, torch.Tensor | float]:
     return model.eval(), offset
 
 
-def logits_of(
-    model: Any, offset: torch.Tensor | float, ids: torch.Tensor, about: dict[str, Any]
-) -> torch.Tensor:
+def logits_of(model: Any, offset: torch.Tensor, ids: torch.Tensor, about: dict[str, Any]) -> torch.Tensor:
     """Return the logits that predict each token of `ids`, under full or block attention."""
     config, position = model.config, torch.arange(len(ids))
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING

@@ -152,7 +152,7 @@ def the_elbo_is_the_mean_over_orders(make):
     for settings in ("canvas: 1", "block_size: 2"):
         subject = make("causal", settings)
         [tokens], plain = subject.method.layout([row]), Plain.like(subject.method)
-        [elbo], places = subject.elbos([row], draws=4096), np.flatnonzero(tokens.answer)
+        [elbo], places = subject.elbos([row], draws=32768), np.flatnonzero(tokens.answer)
         assert elbo.tokens == len(places) == 3
         assert abs(elbo.total - plain.elbo(tokens)) < 4 * math.sqrt(elbo.variance) < 0.02
 

@@ -50,7 +50,7 @@ def test_a_causal_model_must_name_its_method(make_config, lm, tmp_path):
     config = make_config(tmp_path / "run", f"model.name={lm()}")
     (tmp_path / "dumped.yaml").write_text(dump_config(config))  # as `submit` hands it to the job
     for work in (train_here, dstrain.plan, lambda config: train_each([config], 2)):
-        with pytest.raises(UserError, match="must name its method: method.name=sft"):
+        with pytest.raises(UserError, match="must name its method"):
             work(tmp_path / "dumped.yaml")
     assert not (tmp_path / "run").exists()
 

@@ -66,7 +66,8 @@ def test_an_export_describes_itself_and_its_script_needs_no_dstrain(diffusion_co
     assert info["diffusion"] == transformers.AutoConfig.from_pretrained(export).diffusion
     assert expected.items() <= info["diffusion"].items() and info["method"]["mask_token"] == "<|mask|>"
 
-    program = "import runpy, sys; sys.modules['dstrain'] = None; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
+    program = "import runpy, sys; sys.modules['dstrain'] = None; sys.argv.pop(0)\n"
+    program += "runpy.run_path(sys.argv[0], run_name='__main__')"
     command = [sys.executable, "-c", program, export / "sample.py", PROMPTS[0], "--max-new-tokens", "5"]
     printed = subprocess.run(command, capture_output=True, check=True).stdout.decode()
     assert printed == dstrain.load(export).generate(PROMPTS[0], max_new_tokens=5) + "\n"
