@@ -16,7 +16,7 @@ BUILT_IN = {
 }
 
 UNTUNED: dict[str, dict[str, Any]] = {
-    "masked": {"name": "diffusion", "length_weight": 0},
+    "masked": {"name": "diffusion", "length_weight": 0, "names_roles": False},
     "causal": {"name": "sft"},
     "seq2seq": {"name": "sft"},
 }

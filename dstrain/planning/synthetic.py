@@ -22,6 +22,7 @@ from dstrain.errors import UserError
 from dstrain.models.hf.architecture import load_architecture
 from dstrain.models.hf.hub import resolve_base_model
 from dstrain.models.hf.positions import stretch_config
+from dstrain.models.hf.tokenizer_files import AS_SAVED
 from dstrain.models.meta_model import MetaModel
 from dstrain.runs.base_model import base_meta_model
 from dstrain.storage.tensors import Shape
@@ -132,6 +133,7 @@ def _write_tokenizer(folder: Path, vocabulary: int) -> list[str]:
     backend.add_special_tokens(special)
     names = {f"{role}_token": token for role, token in _SPECIAL.items()}
     stock = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, mask_token="<mask>", **names)
+    stock.init_kwargs[AS_SAVED] = True
     stock.save_pretrained(folder)
     return words
 

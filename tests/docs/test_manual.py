@@ -91,7 +91,7 @@ def test_a_recipe_and_its_command_parse(name):
 
 
 def test_the_readme_lists_every_page_and_each_method_has_one():
-    listed = set(re.findall(r"docs/(\w+)\.md", PAGES[0].read_text()))
+    listed = set(re.findall(r"docs/([\w-]+)\.md", PAGES[0].read_text()))
     assert listed == {page.stem for page in PAGES[1:]} > set(BUILT_IN)
 
 

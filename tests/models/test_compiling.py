@@ -75,6 +75,14 @@ def test_more_layers_need_no_more_graphs(make_config, tmp_path, adapter):
     assert shallow == deep and deep[0] > 1 and deep[1:] == [0, 0]
 
 
+def test_blocks_and_annealing_need_no_graph_for_each_batch(make_config, lm):
+    settings = ["train.compile=true", f"model.name={lm()}", "method.name=diffusion"]
+    configs = [make_config("unused", *settings, f"method.{key}=4") for key in ("block_size", "anneal_steps")]
+    arguments = {"configs": [config.model_dump(mode="json") for config in configs]}
+    for first, *later in run_job(Job(f"{__name__}:graphs_on_rank", arguments), 1):
+        assert first > 1 and later == [0, 0]
+
+
 def test_without_a_compiler_it_says_so_and_goes_on(make_config, tmp_path):
     config = make_config(tmp_path / "run", "train.steps=2")
     (tmp_path / "config.json").write_text(config.model_dump_json())

@@ -56,6 +56,16 @@ def test_a_recipe_fits_the_cluster_that_it_names(name):
         assert plan["memory"]["activations"] > layer_inputs
 
 
+def test_the_plan_of_blocks_counts_both_copies():
+    def plan(recipe):
+        return json.loads(planned(recipe, "--prompt-tokens", "63", "--response-tokens", "63", "--json"))
+
+    full, blocks = plan("diffusion-smollm2"), plan("block-diffusion-smollm2")
+    # Of 128 tokens, all but the last block are clean, and the five blocks from the response on are noisy.
+    assert (full["micro_batch_tokens"], blocks["micro_batch_tokens"]) == (32 * 127, 21 * (112 + 80))
+    assert 1.4 < blocks["flops_per_step"] / full["flops_per_step"] < 192 / 127
+
+
 def test_a_rank_needs_all_its_parts_and_nothing_of_the_hosts(make_config, monkeypatch):
     memory = Memory({"weights": 1, "activations": 20, "backward pass": 300}, offloaded=4000, host=50_000)
     monkeypatch.setattr("dstrain.planning.result.estimate_memory", lambda job: memory)

@@ -37,7 +37,7 @@ def bad(tmp_path_factory, masked_model):
         ("train.batch_tokens=5", "batch_tokens is 5"),
         ("model.name={bad}/absent", "does not exist"),
         ("model.name={bad}", "has no config.json"),
-        ("model.name={bad}/causal", "needs a masked language model, but .* is a causal one"),
+        ("model.name={bad}/causal", "is a causal language model, so the config must name its method"),
         ("model.name={bad}/no-weights", "has no weights"),
         ("model.name={bad}/no-tokenizer", "has no tokenizer files"),
         ("model.name={bad}/remote-code", "custom code"),

@@ -110,4 +110,6 @@ def infill_decoding(
 
 def _keep_end(tokens: Tokens, limit: int) -> Tokens:
     """Cut the start of the prompt as training does and, if that is not enough, the start of the whole."""
+    if not len(tokens) or tokens.answer[0]:
+        raise UserError("A prompt is empty, and this model has no token to begin with.")
     return tokens.without_first(len(tokens) - limit, Role.PROMPT)[-limit:]

@@ -8,6 +8,9 @@ import transformers
 
 from dstrain.models.hf.hub import read_json
 
+AS_SAVED = "dstrain_load_as_saved"
+"""A tokenizer setting. For types such as Qwen2, transformers would rebuild any tokenizer as that type's."""
+
 
 class TokenizerFiles:
     """The tokenizer of a model folder. All but `load` only read its JSON files, which is much quicker."""
@@ -17,6 +20,8 @@ class TokenizerFiles:
 
     def load(self, config: Any) -> Any:
         """Load the transformers tokenizer for a model's `config`. Code in the folder is never imported."""
+        if self._settings.get(AS_SAVED):
+            return transformers.PreTrainedTokenizerFast.from_pretrained(self._folder)
         is_dream = self._settings.get("tokenizer_class") == "DreamTokenizer"  # a renamed copy of Qwen2's
         stock = transformers.AutoTokenizer.from_pretrained(
             self._folder, config=config, tokenizer_type="qwen2" if is_dream else None, trust_remote_code=False
