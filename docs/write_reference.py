@@ -65,8 +65,9 @@ SECTIONS = {
         models.network:Network:cross_entropy,through_head,features,use_pattern,grow_vocabulary,weights
         models.attention.patterns:AttentionPattern engine.hvp:ShardedHvp:gradient,curvature
         distributed.ranks:Ranks:sum,gather,from_main,barrier data.steps:StepSource data.corpus:Corpus:example
-        data.corpus:load_corpora methods.base:Elbo methods.diffusion.method:Diffusion:draw_noise,rank_proposals
-        methods.diffusion.noise:Noise methods.diffusion.proposals:Proposals
+        data.corpus:load_corpora methods.base:Elbo
+        methods.diffusion.method:Diffusion:draw_noise,rank_proposals
+        methods.diffusion.noise:Noise methods.diffusion.sampling.proposals:Proposals
     """,
 }
 WIDTH = 100

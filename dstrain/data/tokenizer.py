@@ -69,8 +69,12 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text of `ids`, without special tokens or surrounding whitespace."""
+        return self.decode_with_spaces(ids).strip()
+
+    def decode_with_spaces(self, ids: Sequence[int]) -> str:
+        """Return the text of `ids` without special tokens, but with any whitespace at its ends."""
         text = self.stock.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return text.replace(" ", "") if is_esm(self.stock) else text.strip()  # ESM spaces out its residues
+        return text.replace(" ", "") if is_esm(self.stock) else text  # ESM spaces out its residues
 
     def save(self, folder: Path) -> None:
         self.stock.save_pretrained(folder)

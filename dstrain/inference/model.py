@@ -17,7 +17,7 @@ from dstrain.errors import UserError
 from dstrain.methods.base import Generation, Method, Request
 from dstrain.methods.diffusion.method import Diffusion
 from dstrain.methods.diffusion.passes import Denoiser
-from dstrain.methods.diffusion.writing import Gapped
+from dstrain.methods.diffusion.sampling.writing import Gapped
 from dstrain.methods.registry import create_method, recorded_method, untuned_method
 from dstrain.models.adapters.bottleneck import Bottlenecks
 from dstrain.models.adapters.files import saved_adapter

@@ -64,7 +64,7 @@ def export_checkpoint(
     architecture = load_architecture(str(folder.architecture))
     info = _export_info(record, config, checkpoint.manifest.step, kept)
     weights: TensorSource = checkpoint.source()
-    if record.needs_base or MASK_OFFSET_WEIGHT in weights.shapes:
+    if record.needs_base or MASK_OFFSET_WEIGHT in weights.shapes or _has_other_blocks(config, architecture):
         method = create_method(config.method, architecture, record.max_length)
         if files := _same_base(base, record) if record.needs_base else None:
             architecture.stored_sizes.update(_smaller_sizes(base, architecture))
@@ -119,6 +119,17 @@ def _same_base(model: ModelConfig, record: RunRecord) -> WeightFiles | None:
     if files and files.fingerprint != record.base:
         raise UserError(f"{model.name} does not have the weights of this run's base model. {advice}")
     return files
+
+
+def _has_other_blocks(config: Config, architecture: Architecture) -> bool:
+    """Whether a diffusion run has changed its blocks or canvas since it saved its architecture.
+
+    Creating its method then brings the architecture's config up to date.
+    """
+    first, settings = architecture.diffusion, config.method.settings
+    return first is not None and any(
+        getattr(first, key) != settings.get(key) for key in ("block_size", "canvas")
+    )
 
 
 def _smaller_sizes(base: ModelConfig, trained: Architecture) -> dict[str, int]:

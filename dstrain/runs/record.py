@@ -89,6 +89,16 @@ class RunRecord(BaseModel):
             )
         return changes
 
+    def check_same_denoiser(self, saved: "RunRecord") -> None:
+        """Refuse another shift or mask token than a diffusion run's weights were trained with."""
+        before, after = saved.config["method"], self.config["method"]
+        for key in ("shift", "mask_token"):
+            if before.get(key) not in (None, after.get(key)):
+                raise UserError(
+                    f"This run was trained with method.{key}={before[key]}, and cannot go on with another. "
+                    "Restore it, or choose another output."
+                )
+
     def validates_like(self, saved: "RunRecord") -> bool:
         """Whether the two records' validation losses can be compared."""
         return self.valid_data == saved.valid_data

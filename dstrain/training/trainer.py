@@ -24,7 +24,6 @@ from dstrain.distributed.signals import TIME_LIMIT_SIGNALS
 from dstrain.distributed.watchdog import Failure
 from dstrain.engine.ds_config import read_ds_config
 from dstrain.errors import UserError
-from dstrain.models.hf.architecture import load_architecture
 from dstrain.models.hf.export_info import read_export_info
 from dstrain.models.meta_model import MetaModel
 from dstrain.runs.base_model import base_files, base_meta_model
@@ -167,6 +166,8 @@ class Trainer:
         """
         saved = RunRecord.model_validate(checkpoint.manifest.run)
         self.record.best_valid_loss = saved.best_valid_loss if self.record.validates_like(saved) else None
+        if self.spec.method.architecture.diffusion:
+            self.record.check_same_denoiser(saved)
         if changes := self.record.changes_since(saved):
             if not accept_changes:
                 raise changes_error(changes, self.config.output)
@@ -180,15 +181,9 @@ class Trainer:
         """Drop what was logged after `step`, and write the config and the architecture. For rank 0 only."""
         self.folder.rewind(step)
         atomic.write_text(self.folder.config, dump_config(self.spec.resolved_config))
-        architecture, saved = self.spec.method.architecture, self.folder.architecture
-        # With --accept-changes, a diffusion model may go on with other blocks.
-        if (
-            step == 0
-            or not saved.exists()
-            or load_architecture(str(saved)).diffusion != architecture.diffusion
-        ):
+        if step == 0 or not self.folder.architecture.exists():
             with atomic.writing(self.folder.architecture) as partial:
-                architecture.save(partial)
+                self.spec.method.architecture.save(partial)
 
     def train(self, checkpoint: Checkpoint | None, done: int, last: int) -> tuple[int, signal.Signals | None]:
         """Load the model, and train steps `done + 1` to `last`, or until a signal.

@@ -7,11 +7,38 @@ from typing import ClassVar
 
 import numpy as np
 
-from dstrain.data.example import Example
+from dstrain.data.example import Example, Message
 from dstrain.data.tokenizer import Tokenizer
 from dstrain.data.tokens import Role, Tokens
 from dstrain.methods.diffusion.layout import DiffusionLayout
+from dstrain.methods.sft.chat import Chat, Script
 from dstrain.methods.sft.layout import CausalLayout
+
+
+@dataclass(frozen=True)
+class DiffusionChat(Chat):
+    """A `Chat` whose prompts end exactly where a trained response begins.
+
+    A template such as Qwen3's writes an empty thinking section before a response, but not in its generation
+    prompt. Masks in that section's place would never have been trained.
+    """
+
+    end_text: str | None = None
+    """Plain text with which the template ends a turn. It is scored as the turn's end, with EOS after it."""
+
+    @cached_property
+    def stop_id(self) -> int:
+        return self._eos_id if self.end_text else super().stop_id
+
+    @cached_property
+    def _closer(self) -> str:
+        if not self.end_text:
+            return super()._closer
+        space, text, _ = self._after_response.partition(self.end_text)
+        return space + text + self.tokenizer.stock.convert_ids_to_tokens(self.stop_id)
+
+    def prompt(self, messages: Sequence[Message]) -> Script:
+        return self._before_response(messages)
 
 
 @dataclass(frozen=True)
@@ -37,7 +64,12 @@ class CanvasLayout:
 
     @property
     def fingerprint(self) -> str:
-        return f"canvas {self.canvas} {self.block_size} {self.inner.fingerprint}"
+        return f"canvas {self.canvas} {self.block_size} {self.end_text} {self.inner.fingerprint}"
+
+    @property
+    def end_text(self) -> str | None:
+        """Plain text with which the template ends a turn, if it does."""
+        return getattr(self.inner.chat, "end_text", None) if isinstance(self.inner, CausalLayout) else None
 
     @cached_property
     def end_ids(self) -> list[int]:
@@ -46,6 +78,14 @@ class CanvasLayout:
             return [self.inner.markers.end]
         ids = (self.inner.stop_id, self.tokenizer.stock.eos_token_id)
         return [token for token in dict.fromkeys(ids) if token is not None]
+
+    @property
+    def frame_ids(self) -> set[int]:
+        """The tokens that the layout itself puts into an example."""
+        if isinstance(self.inner, DiffusionLayout):
+            return {self.inner.markers.start, *self.end_ids}
+        [probe] = self.inner([Example("a", "a")])
+        return {*probe.ids[probe.roles == Role.FRAME].tolist(), *self.end_ids}
 
     def __call__(self, examples: Sequence[Example]) -> list[Tokens]:
         return list(map(_scoring_last_turn, self.inner(examples)))

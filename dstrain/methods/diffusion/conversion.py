@@ -3,17 +3,15 @@
 The config and the tokenizer are changed in place. They are what a run saves, and what its export holds.
 """
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import Any
 
 from dstrain.errors import UserError
-from dstrain.methods.diffusion.canvas import CanvasLayout
+from dstrain.methods.diffusion.canvas import CanvasLayout, DiffusionChat
 from dstrain.methods.diffusion.defaults import with_defaults
 from dstrain.methods.diffusion.layout import DiffusionLayout
 from dstrain.methods.diffusion.settings import DiffusionSettings
 from dstrain.methods.masked.layout import Markers
-from dstrain.methods.sft.chat import Chat
 from dstrain.methods.sft.layout import CausalLayout
 from dstrain.methods.sft.templates import choose_template
 from dstrain.models.hf.architecture import Architecture
@@ -32,8 +30,8 @@ def convert(
     settings = settings.model_copy(update={"mask_token": name or mask_id})
     inner = _inner_layout(settings, architecture, mask_id)
     canvas = CanvasLayout(inner, settings.canvas, settings.block_size)
-    if mask_id in canvas.end_ids:
-        raise UserError(f"The mask token cannot be {name}, which ends a response. Change method.mask_token.")
+    if mask_id in canvas.frame_ids:
+        raise UserError(f"The mask token cannot be {name}, which frames examples. Change method.mask_token.")
     info = DiffusionInfo(
         objective="block" if settings.block_size else "canvas" if settings.canvas else "length_head",
         mask_token_id=mask_id,
@@ -41,7 +39,7 @@ def convert(
         block_size=settings.block_size,
         canvas=settings.canvas,
         end_token_ids=list(dict.fromkeys([*canvas.end_ids, *_other_end_ids(architecture)])),
-        end_text=getattr(getattr(inner, "chat", None), "end_text", None),
+        end_text=canvas.end_text,
     )
     config.diffusion = info.model_dump()
     if architecture.family == "causal":
@@ -74,6 +72,8 @@ def _adopt_mask_token(wanted: int | str | None, architecture: Architecture) -> i
         raise UserError(
             f"{name} was trained with the mask token {trained.mask_token_id}. Remove method.mask_token."
         )
+    if not trained and mask_id == getattr(architecture.config, "pad_token_id", None):
+        raise UserError("The mask token cannot be the padding token, whose embedding never trains.")
     if wanted == NEW_MASK and wanted not in known:
         tokenizer.set_mask_token(NEW_MASK)
         architecture.enlarge("vocab_size", mask_id + 1)
@@ -101,9 +101,8 @@ def _inner_layout(
     template = choose_template(wanted, tokenizer)
     if wanted != "auto" or not tokenizer.stock.chat_template:
         tokenizer.stock.chat_template = template
-    if trained and trained.end_text and trained.end_text in template:
-        return CausalLayout(_TextEndedChat(tokenizer, template, trained.end_text))
-    return CausalLayout(Chat(tokenizer, template))
+    end_text = trained.end_text if trained and trained.end_text and trained.end_text in template else None
+    return CausalLayout(DiffusionChat(tokenizer, template, end_text))
 
 
 def _other_end_ids(architecture: Architecture) -> list[int]:
@@ -114,19 +113,3 @@ def _other_end_ids(architecture: Architecture) -> list[int]:
         token for token in (listed if isinstance(listed, list) else [listed]) if token in special
     ]
     return own + (architecture.diffusion.end_token_ids if architecture.diffusion else [])
-
-
-@dataclass(frozen=True)
-class _TextEndedChat(Chat):
-    """A template that ends a turn with plain text, which is scored as the turn's end, with EOS after it."""
-
-    end_text: str
-
-    @cached_property
-    def stop_id(self) -> int:
-        return self._eos_id
-
-    @cached_property
-    def _closer(self) -> str:
-        space, text, _ = self._after_response.partition(self.end_text)
-        return space + text + self.tokenizer.stock.convert_ids_to_tokens(self.stop_id)

@@ -96,6 +96,9 @@ def _check_training(settings: DiffusionSettings, architecture: Architecture) -> 
             "With a canvas or blocks, as a causal model always has, end tokens take the place of the length "
             "head. Remove method.length_weight."
         )
+    usual_timesteps = DiffusionSettings.model_fields["timesteps"].default
+    if settings.writes_end_tokens and settings.weighting == "1/t" and settings.timesteps != usual_timesteps:
+        raise UserError("With the 1/t weighting, time is continuous. Remove method.timesteps.")
     if not settings.writes_end_tokens and settings.chat_template != "auto":
         raise UserError("method.chat_template needs method.canvas or method.block_size. Set one of them.")
 

@@ -8,10 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dstrain.config.data import DataConfig
 from dstrain.data.batches import MicroBatch
+from dstrain.data.corpus import Corpus
 from dstrain.data.example import Example
 from dstrain.data.tokens import Role, Tokens
 from dstrain.distributed.devices import to_device
+from dstrain.errors import UserError
 from dstrain.kernels import masking
 from dstrain.methods.base import Elbo, Generation, Request, Term
 from dstrain.methods.diffusion import requests
@@ -24,10 +27,10 @@ from dstrain.methods.diffusion.layout import DiffusionLayout
 from dstrain.methods.diffusion.noise import Noise, NoisedBatch, add_noise, apply_noise, draw_views
 from dstrain.methods.diffusion.passes import Denoiser, Doubled, NoisedTokens, denoising_pass, doubled_length
 from dstrain.methods.diffusion.prompts import JointPrompts, length_head_view
-from dstrain.methods.diffusion.proposals import RANKINGS, Proposals, rerank
-from dstrain.methods.diffusion.sampler import Sampler
+from dstrain.methods.diffusion.sampling.proposals import RANKINGS, Proposals, rerank
+from dstrain.methods.diffusion.sampling.sampler import Sampler
+from dstrain.methods.diffusion.sampling.writing import Gapped, Writer
 from dstrain.methods.diffusion.settings import DiffusionDecoding, DiffusionSettings
-from dstrain.methods.diffusion.writing import Gapped, Writer
 from dstrain.methods.masked.decoding import Rerank
 from dstrain.methods.masked.method import MaskedMethod
 from dstrain.models.attention.packing import Packing
@@ -53,6 +56,7 @@ class Diffusion(MaskedMethod):
     settings: DiffusionSettings
 
     def __init__(self, settings: DiffusionSettings, architecture: Architecture, max_length: int) -> None:
+        self._was_diffusion = architecture.diffusion is not None
         settings, self._layout, self._model = convert(settings, architecture)
         super().__init__(settings, architecture, max_length)
 
@@ -68,6 +72,15 @@ class Diffusion(MaskedMethod):
     @property
     def banned(self) -> list[int]:
         return [self._mask_id]
+
+    def load_data(self, data: DataConfig) -> tuple[Corpus, Corpus | None]:
+        # Only training comes here: an export keeps the setting, and is a diffusion model by then.
+        if self.settings.anneal_steps and self._was_diffusion:
+            raise UserError(
+                f"method.anneal_steps opens a causal mask, and {self.architecture.name} is a diffusion model "
+                "already. Remove the setting."
+            )
+        return super().load_data(data)
 
     def heads(self) -> Mapping[str, nn.Module]:
         if not self.settings.length_weight:
@@ -90,10 +103,8 @@ class Diffusion(MaskedMethod):
 
     def terms(self, examples: Sequence[Tokens]) -> dict[str, Term]:
         """Average the token loss over views and examples, or with `1/t` over views and maskable tokens."""
-        per_token = self.settings.weighting == "1/t"
-        count = (
-            sum(int(self._maskable(example).sum()) for example in examples) if per_token else len(examples)
-        )
+        maskable = (int(self._maskable(example).sum()) for example in examples)
+        count = sum(maskable) if self.settings.weighting == "1/t" else len(examples)
         return {"tokens": Term(count * self.settings.views), **self._length_term(examples)}
 
     def draw_noise(self, batch: MicroBatch) -> Noise:
@@ -106,7 +117,8 @@ class Diffusion(MaskedMethod):
             batch: The micro-batch.
 
         Returns:
-            The ids that the model reads, and each token's weight in the loss.
+            The ids that the model reads, and each token's weight in the loss. With the shift, an example's
+            first token must have none.
 
         Example:
             >>> import numpy as np
@@ -136,7 +148,7 @@ class Diffusion(MaskedMethod):
         device, sums = network.device, {}
         prepared = self._prepared.pop(id(batch), None)
         noised = prepared[1] if prepared else self._add_noise([batch], device)[0]
-        denoising = self._denoising_pass(batch, noised)
+        tokens, denoising = noised.tokens, self._denoising_pass(batch, noised.tokens)
         if self.settings.length_weight:
             states, logits = self._states_and_length_logits(
                 cast(MaskedNetwork, network), denoising, batch.examples
@@ -145,11 +157,10 @@ class Diffusion(MaskedMethod):
             sums["length"] = self._length_loss(logits, batch.examples, classes)
         else:
             [states] = network.encode_together(denoising)
-        each = list(map(self.token_weights, batch.examples)) * self.settings.views
-        weights = to_device(np.concatenate(each, dtype=np.float32), device)[noised.scored]
+        weights = self._own_weights(batch, tokens)
         sums["tokens"] = network.cross_entropy(
             states,
-            noised.targets,
+            tokens.clean[tokens.scored],
             noised.weights * weights,
             self.settings.label_smoothing,
             noised.smoothing_weights * weights,
@@ -188,10 +199,10 @@ class Diffusion(MaskedMethod):
         return RANKINGS[decoding.remasking](proposals)
 
     def generate(self, network: Denoiser, request: Request) -> list[Generation]:
-        if not isinstance(self.layout, CanvasLayout):
+        if not self.settings.writes_end_tokens:
             return super().generate(cast(MaskedNetwork, network), request)
-        decoding = request.decoding
-        prompts, lengths = requests.fitted_prompts(self.layout, request, self._model, self._context)
+        decoding, layout = request.decoding, cast(CanvasLayout, self.layout)
+        prompts, lengths = requests.fitted_prompts(layout, request, self._model, self._context)
         may_end = not (decoding.length or decoding.gold_length or decoding.end_tokens == "banned")
         return self._writer(network, decoding, may_end).respond(prompts, lengths, request)
 
@@ -225,9 +236,7 @@ class Diffusion(MaskedMethod):
     @property
     def _mask_id(self) -> int:
         """A plug-in's own layout may have other markers."""
-        return (
-            self._model.mask_token_id if isinstance(self.layout, CanvasLayout) else self.layout.markers.mask
-        )
+        return self.layout.markers.mask if hasattr(self.layout, "markers") else self._model.mask_token_id
 
     @property
     def _context(self) -> int:
@@ -253,15 +262,18 @@ class Diffusion(MaskedMethod):
         views = self.settings.views
         return [apply_noise(self.draw_noise(batch), batch.examples * views, device) for batch in batches]
 
-    def _denoising_pass(self, batch: MicroBatch, noised: NoisedBatch) -> EncoderPass:
-        settings, examples = self.settings, batch.examples * self.settings.views
-        clean = to_device(np.concatenate([e.ids for e in examples], dtype=np.int64), noised.packing.device)
-        maskable = np.concatenate(list(map(self._maskable, examples)))
-        tokens = NoisedTokens(clean, noised.ids, noised.packing, maskable, noised.scored)
-        denoising = denoising_pass(tokens, self._model.shift, settings.block_size)
-        if 0 < batch.step < settings.anneal_steps:  # validation, at step 0, sees the mask open
-            share = batch.step / settings.anneal_steps
-            return denoising._replace(attention=annealed_attention(batch, noised.packing, share))
+    def _own_weights(self, batch: MicroBatch, tokens: NoisedTokens) -> Tensor | float:
+        """Return a plug-in's weights of the scored tokens. By default the noise alone decides what counts."""
+        if type(self).token_weights is Diffusion.token_weights:
+            return 1.0
+        each = list(map(self.token_weights, batch.examples)) * self.settings.views
+        return to_device(np.concatenate(each, dtype=np.float32), tokens.packing.device)[tokens.scored]
+
+    def _denoising_pass(self, batch: MicroBatch, tokens: NoisedTokens) -> EncoderPass:
+        denoising = denoising_pass(tokens, self._model.shift, self.settings.block_size)
+        if 0 < batch.step < self.settings.anneal_steps:  # validation, at step 0, sees the mask open
+            share = batch.step / self.settings.anneal_steps
+            return denoising._replace(attention=annealed_attention(batch, tokens.packing, share))
         return denoising
 
     def _states_and_length_logits(
@@ -293,6 +305,8 @@ class Diffusion(MaskedMethod):
         # Blocks score a long text in the chunks of a causal model's `loss`, and full attention in training's.
         chunk_length = self._context if self.settings.block_size else self.max_length
         documents = requests.fitted_responses(self.layout, request.examples, chunk_length, self._context)
-        seed = request.decoding.seed
-        estimator = ElboEstimator(network, self._model, request.draws, seed, request.batch_tokens, guidance)
+        model, seed = self._model, request.decoding.seed
+        if model.block_size and request.decoding.block_size:
+            model = model.model_copy(update={"block_size": request.decoding.block_size})
+        estimator = ElboEstimator(network, model, request.draws, seed, request.batch_tokens, guidance)
         return estimator(documents, request.keys)

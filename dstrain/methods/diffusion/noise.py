@@ -21,8 +21,10 @@ from torch import Tensor
 from dstrain.data.batches import MicroBatch
 from dstrain.data.tokens import Tokens
 from dstrain.distributed.devices import to_device
+from dstrain.errors import UserError
 from dstrain.kernels.masking import MaskSpec, mask_and_select
 from dstrain.kernels.philox import RANGE, random_uniform, random_words
+from dstrain.methods.diffusion.passes import NoisedTokens
 from dstrain.methods.diffusion.settings import DiffusionSettings
 from dstrain.methods.masked.streams import Stream
 from dstrain.models.attention.packing import Packing
@@ -57,15 +59,10 @@ class Views:
 
 @dataclass(frozen=True)
 class NoisedBatch:
-    """A micro-batch after masking, on the device. The fields after `packing` are all [scored tokens]."""
+    """A micro-batch after masking, on the device. The weights are [scored tokens]."""
 
-    ids: Tensor
-    """[tokens]: every view's ids, with the mask token at the masked positions."""
-    packing: Packing
-    scored: Tensor
-    """The masked positions, as indices into `ids`. If there are none, position 0 at zero weight."""
-    targets: Tensor
-    """The original ids at those positions."""
+    tokens: NoisedTokens
+    """Every view's ids. If none is masked, position 0 is scored at zero weight."""
     weights: Tensor
     smoothing_weights: Tensor
 
@@ -88,28 +85,29 @@ def add_noise(
         ids, *noise = (to_device(part, place) for part in (views.ids, *views.noise))
         masked = mask_and_select(ids, MaskSpec(*noise), mask_id, batch.seed, batch.step)
         smoothing = to_device(views.smoothing_weight[views.noise.span], place) * (masked.weights != 0)
-        drawn.append((views.packing, masked, ids, smoothing))
+        drawn.append((views, masked, ids, smoothing))
     counts = torch.stack([masked.scored_count for _, masked, _, _ in drawn]).tolist()
     noised = []
-    for (packing, masked, targets, smoothing), count in zip(drawn, counts, strict=True):
+    for (views, masked, ids, smoothing), count in zip(drawn, counts, strict=True):
         scored = masked.scored[: max(count, 1)]  # the head must run on every rank, if only at zero weight
-        per_token = scored, targets[scored], masked.weights[scored], smoothing[scored]
-        noised.append(NoisedBatch(masked.noised.to(device), packing, *(x.to(device) for x in per_token)))
+        parts = ids, masked.noised, scored, masked.weights[scored], smoothing[scored]
+        clean, noisy, scored, *weights = (part.to(device) for part in parts)
+        tokens = NoisedTokens(clean, noisy, views.packing, views.noise.maskable.numpy(), scored)
+        noised.append(NoisedBatch(tokens, *weights))
     return noised
 
 
 def apply_noise(noise: Noise, examples: Sequence[Tokens], device: torch.device) -> NoisedBatch:
     """Move a plug-in's `noise` for `examples`, which has them once for each view, to the device."""
-    clean, weights = (
-        np.concatenate([e.ids for e in examples], dtype=np.int64),
-        noise.weights.astype(np.float32),
-    )
-    scored = np.flatnonzero(weights) if weights.any() else np.zeros(1, dtype=np.int64)
-    per_token = (
-        to_device(part, device) for part in (scored, clean[scored], weights[scored], weights[scored])
-    )
+    ids = np.concatenate([example.ids for example in examples], dtype=np.int64)
+    if noise.ids.shape != ids.shape or noise.weights.shape != ids.shape:
+        raise UserError(f"draw_noise must give an id and a weight for each of the views' {len(ids)} tokens.")
+    is_scored = noise.weights != 0
+    places = np.flatnonzero(is_scored) if is_scored.any() else np.zeros(1, dtype=np.int64)
+    parts = ids, noise.ids.astype(np.int64), places, noise.weights[places].astype(np.float32)
+    clean, noisy, scored, weights = (to_device(part, device) for part in parts)
     packing = Packing([len(example) for example in examples], device)
-    return NoisedBatch(to_device(noise.ids.astype(np.int64), device), packing, *per_token)
+    return NoisedBatch(NoisedTokens(clean, noisy, packing, is_scored, scored), weights, weights)
 
 
 def draw_views(

@@ -24,7 +24,7 @@ class NoisedTokens:
     noised: Tensor
     packing: Packing
     maskable: np.ndarray
-    """[tokens], bool, on the host: true wherever the noise may have been."""
+    """[tokens], bool, on the host: true at least at the scored positions."""
     scored: Tensor
     """Indices into `clean` and `noised`."""
 

@@ -13,8 +13,8 @@ from dstrain.errors import UserError
 from dstrain.methods.base import Request, with_options
 from dstrain.methods.diffusion.canvas import CanvasLayout
 from dstrain.methods.diffusion.defaults import check_sampler, most_new_tokens
+from dstrain.methods.diffusion.sampling.writing import Gapped
 from dstrain.methods.diffusion.settings import DiffusionDecoding, DiffusionSettings
-from dstrain.methods.diffusion.writing import Gapped
 from dstrain.models.hf.architecture import Architecture
 from dstrain.models.hf.export_info import DiffusionInfo
 

@@ -85,10 +85,14 @@ class Chat:
     def prompt(self, messages: Sequence[Message]) -> Script:
         """Render a conversation that ends with the user's turn, up to where the answer will begin."""
         if not self._has_generation_prompt:
-            script = self.script([*messages, _PROBE[1]])
-            return script.until(script.runs(Role.RESPONSE)[-1][0])
+            return self._before_response(messages)
         script = _unmark(self._render_marked(messages, generation=True))
         return script.until(len(script.text.rstrip(" ")))
+
+    def _before_response(self, messages: Sequence[Message]) -> Script:
+        """Render what training puts before the response to these messages."""
+        script = self.script([*messages, _PROBE[1]])
+        return script.until(script.runs(Role.RESPONSE)[-1][0])
 
     @cached_property
     def _closer(self) -> str:

@@ -23,7 +23,12 @@ def load(export: dict[str, Any]) -> tuple[Any, torch.Tensor]:
     base, offset = str(FOLDER), torch.zeros(())
     if is_adapter := (FOLDER / "adapter_config.json").exists():
         base = json.loads((FOLDER / "adapter_config.json").read_text())["base_model_name_or_path"]
-    config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
+    try:
+        config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
+    except ValueError:
+        raise SystemExit(
+            f"transformers cannot load {base} by itself. Use `dstrain export --merge`."
+        ) from None
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     auto = transformers.AutoModelForMaskedLM if is_encoder else transformers.AutoModelForCausalLM
     model = auto.from_pretrained(base, attn_implementation="eager", dtype=torch.float32)
@@ -72,8 +77,10 @@ def sample(prompt: str, new_tokens: int) -> str:
     tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER)
     mask, size, has_head = about["mask_token_id"], about["block_size"], about["objective"] == "length_head"
     if tokenizer.chat_template and not has_head:
-        turn = [{"role": "user", "content": prompt}]
-        text = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+        turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": "RESPONSE"}]
+        text = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("RESPONSE")[
+            0
+        ]  # as in training
         given = tokenizer(text.rstrip(" "), add_special_tokens=False).input_ids
     else:
         given = tokenizer(prompt).input_ids[: None if prompt and export["method"]["separator"] else -1]
@@ -102,6 +109,7 @@ def sample(prompt: str, new_tokens: int) -> str:
         written = ids[len(given) : waiting[0] if waiting else len(given) + new_tokens].tolist()
     length = next((index for index, token in enumerate(written) if token in ends), len(written))
     text = tokenizer.decode(written[:length], clean_up_tokenization_spaces=False)
+    text = text.replace(" ", "") if model.config.model_type == "esm" else text
     return (text.partition(about["end_text"])[0] if about["end_text"] else text).strip()
 
 

@@ -8,12 +8,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dstrain import UserError
 from dstrain.config.loading import load_config
 from dstrain.data.batches import MicroBatch
 from dstrain.data.example import Example
 from dstrain.data.tokens import Role, Tokens
 from dstrain.methods.diffusion.method import Diffusion
-from dstrain.methods.diffusion.noise import draw_views
+from dstrain.methods.diffusion.noise import Noise, draw_views
 from dstrain.methods.diffusion.passes import Doubled
 from dstrain.methods.diffusion.settings import DiffusionSettings
 from dstrain.models.attention.packing import Packing
@@ -177,6 +178,13 @@ class WithPrompt(Diffusion):
         return np.ones(len(example))
 
 
+class MasksThePrompt(Diffusion):
+    def draw_noise(self, batch):
+        [tokens] = batch.examples
+        third = np.arange(len(tokens)) == 2
+        return Noise(np.where(third, self.architecture.diffusion.mask_token_id, tokens.ids), 2.0 * third)
+
+
 def summed_loss(model, examples):
     batch = MicroBatch(examples, list(range(len(examples))), 0, 1)
     return model.method.loss(model.network, batch)["tokens"].item()
@@ -206,3 +214,21 @@ def test_a_prompt_with_weights_is_trained_but_for_its_first_token(diffusion):
     weights = (np.arange(len(tokens)) > 0) / (len(tokens) - 1)
     expected = Plain.like(model.method).loss(tokens.ids, weights).item()
     assert summed_loss(model, [tokens]) == pytest.approx(expected, rel=1e-5)
+
+
+@torch.no_grad()
+def test_a_plug_ins_noise_gets_a_noisy_copy_of_any_block(diffusion):
+    model = diffusion("llama", f"name: '{__name__}:MasksThePrompt', block_size: 2")
+    [tokens] = model.method.layout(ROWS[1:2])
+    expected = Plain.like(model.method).loss(tokens.ids, 2.0 * (np.arange(len(tokens)) == 2)).item()
+    assert summed_loss(model, [tokens]) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_run_that_trained_only_last_turns_stops_and_says_so(make_config, chats, tmp_path, monkeypatch):
+    config = make_config(tmp_path / "run", f"data.train={chats}", "train.steps=2")
+    with monkeypatch.context() as patch:
+        patch.setattr("dstrain.methods.masked.layout.MaskedLayout.splits_turns", False)
+        train_here(config, "train.stop_after=1", f"data.cache_dir={tmp_path}")
+    with pytest.raises(UserError, match=r"10 examples.* -> 19 examples.* 9 added: an earlier assistant turn"):
+        train_here(config)
+    assert train_here(config, accept_changes=True).model

@@ -61,15 +61,15 @@ def test_the_mask_takes_a_spare_row_before_a_new_one(diffusion_config, lm, tmp_p
     for folder, settings, mask, rows in (
         (lm(), "", size, size + 1),
         (roomy, "", size, size + 3),
-        (lm(), "mask_token: <pad>", 1, size),
+        (lm(), "mask_token: <|im_end|>", 4, size),
         (lm(), "mask_token: 70", 70, size),
     ):
         architecture = build_run_spec(
             diffusion_config("llama", settings, f"model.name={folder}")
         ).method.architecture
         assert (architecture.diffusion.mask_token_id, architecture.config.vocab_size) == (mask, rows)
-        [ids] = architecture.tokenizer.encode(["<|mask|><pad>" + architecture.tokenizer.decode([70])])
-        assert ids[-1] == 70 and not {size, 1} & set(ids), "a user's text stays text, and is split as before"
+        [ids] = architecture.tokenizer.encode(["<|mask|><|im_end|>" + architecture.tokenizer.decode([70])])
+        assert ids[-1] == 70 and not {size, 4} & set(ids), "a user's text stays text, and is split as before"
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +100,11 @@ def without_weights(lm, masked_model, tmp_path_factory):
         ("llama", "separator: false", "Remove method.separator"),
         ("llama", "mask_token: <nope>", "which the tokenizer of .* lacks"),
         ("llama", "mask_token: 99999", "has only"),
-        ("llama", "mask_token: </s>", "which ends a response"),
+        ("llama", "mask_token: </s>", "which frames examples"),
+        ("llama", "mask_token: <|im_start|>, chat_template: chatml", "which frames examples"),
+        ("bert", "mask_token: <s>", "which frames examples"),
+        ("llama", "mask_token: <pad>", "whose embedding never trains"),
+        ("llama", "timesteps: 7", "Remove method.timesteps"),
         ("llama", "decoding: {kv_cache: block}", "block cache is for block models"),
         ("llama", "block_size: 4, decoding: {kv_cache: prefix}", "use the exact block cache"),
         ("llama", "block_size: 4, decoding: {steps: 8}", "8 steps for 64 blocks"),
@@ -151,6 +155,11 @@ def test_a_diffusion_model_keeps_its_own_settings_when_it_is_tuned(make_config, 
     ):
         with pytest.raises(UserError, match=message):
             of(f"method.{setting}")
+
+
+def test_only_a_causal_mask_is_annealed(make_config, blocks):
+    with pytest.raises(UserError, match="is a diffusion model already"):
+        resolved(make_config("unused", f"model.name={blocks}", "method={block_size: null, anneal_steps: 3}"))
 
 
 def test_inference_refuses_before_the_weights(blocks, lm, without_weights, pairs):

@@ -36,7 +36,7 @@ def test_blocks_of_one_score_what_the_causal_model_does(diffusion, lm, tmp_path)
     turns = [{"role": role, "content": "rot oder blau"} for role in ("user", "assistant") * 2]
     rows = [*tiny.make_rows(4), {"messages": turns}, {"text": "Hund und Katze " * 150}]
     data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
-    scores = dstrain.evaluate(diffusion("phi3", "block_size: 1, mask_token: <pad>"), data, ["elbo"])
+    scores = dstrain.evaluate(diffusion("phi3", "block_size: 1, mask_token: <|im_end|>"), data, ["elbo"])
     assert scores == {
         "elbo": pytest.approx(dstrain.evaluate(lm("phi3"), data, ["loss"])["loss"]),
         "elbo_stderr": 0,
@@ -107,6 +107,14 @@ def test_guidance_changes_a_choices_score_and_not_the_bound(diffusion):
     assert model.method.elbos(model.network, request)[0].total == pytest.approx(
         given[tokens.ids[4]].item(), rel=1e-5
     )
+
+
+def test_a_block_model_is_scored_at_the_block_size_asked_for(diffusion, pairs):
+    def elbo(trained, **decoding):
+        model = diffusion("llama", f"block_size: {trained}")
+        return dstrain.evaluate(model, pairs / "valid.jsonl", ["elbo"], draws=2, decoding=decoding)
+
+    assert elbo(4, block_size=2) == elbo(2) != elbo(4)
 
 
 def test_plain_text_has_no_prompt_to_answer(export, tmp_path):

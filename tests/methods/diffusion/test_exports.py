@@ -1,6 +1,7 @@
 """Exports of diffusion models, released checkpoints among them: in dstrain, and by their own script."""
 
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -35,7 +36,7 @@ def by_script(folder, new_tokens=6):
         ("gemma2", "canvas: 4", [LORA]),
         ("mistral", "shift: false, canvas: 4", ["model.trim_vocab=true"]),
         ("gpt2", "block_size: 2", [LORA]),
-        ("opt", "canvas: 4", []),
+        ("opt", "canvas: 4, anneal_steps: 9", []),
         ("xlm-roberta", "canvas: 4, separator: false", []),
         ("modernbert", "block_size: 4", [LORA]),
         ("esm", "block_size: 3", []),
@@ -113,7 +114,9 @@ def test_a_released_checkpoint_writes_scores_and_tunes(make_config, tmp_path, ki
     plain = Plain(stock.eval(), info.mask_token_id, info.shift, info.block_size)
 
     turn = [{"role": "user", "content": PROMPTS[0]}]
-    text = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+    text = tokenizer.apply_chat_template(
+        turn, add_generation_prompt=True, tokenize=False, enable_thinking=False
+    )
     prompt = tokenizer(text, add_special_tokens=False).input_ids
     special = {
         *model.method.architecture.tokenizer.special_ids,
@@ -124,6 +127,7 @@ def test_a_released_checkpoint_writes_scores_and_tunes(make_config, tmp_path, ki
 
     rows = tiny.write_rows(tmp_path / "row.jsonl", [{"prompt": PROMPTS[0], "response": "one"}])
     [tokens] = model.method.layout([Example(PROMPTS[0], "one")])
+    assert tokens.ids[~tokens.answer].tolist() == prompt, "training and generation read the same prompt"
     ending = tokenizer.decode(tokens.ids[tokens.roles == Role.END])
     assert ending == {"llada": "<|eot_id|>", "modernbert-chat": "\n[/Answer][PAD]"}.get(kind, "<|im_end|>")
     if tokens.answer.sum() < 8:
@@ -144,6 +148,31 @@ def test_a_released_checkpoint_writes_scores_and_tunes(make_config, tmp_path, ki
     assert not (folder / "imported").exists()
 
 
+def test_each_checkpoint_exports_with_the_blocks_that_it_had(diffusion_config, tmp_path):
+    config = diffusion_config(
+        "llama", "canvas: 4", "checkpoint.keep=9", "train.lr=1e-3", output=tmp_path / "run"
+    )
+    train_here(config, "train.stop_after=2")
+    for change in ("method.shift=false", "method.mask_token=<|im_end|>"):
+        with pytest.raises(dstrain.UserError, match="cannot go on with another"):
+            train_here(config, change, accept_changes=True)
+    later = train_here(config, "method.block_size=2", accept_changes=True).model
+    for export, size in ((dstrain.export(config.output, tmp_path / "early", step=2), None), (later, 2)):
+        assert transformers.AutoConfig.from_pretrained(export).diffusion["block_size"] == size
+        assert by_script(export) == dstrain.load(export).generate(PROMPTS, max_new_tokens=6)
+
+
+def test_a_protein_is_written_without_spaces(make_config, tmp_path):
+    folder = tiny.save_masked_model(tmp_path / "esm", "esm", tokenizer=tiny.make_protein_tokenizer(tmp_path))
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"text": "MKTAYIAKQR"}])
+    settings = [f"model.name={folder}", f"data.train={rows}", "method.canvas=1", "train.lr=1e-3"]
+    model = dstrain.load(export := train_here(make_config(tmp_path / "run", *settings)).model)
+    assert re.fullmatch(r"MKT\S+AYI", model.infill(["MKT", 5, "AYI"])) and re.fullmatch(
+        r"\S+", model.infill([9])
+    )
+    assert runpy.run_path(f"{export}/sample.py")["sample"]("", 6) == model.generate("", max_new_tokens=6)
+
+
 def test_a_response_stops_at_a_templates_plain_end_text(tmp_path, monkeypatch):
     folder, _, tokenizer = released_formats.save_released(tmp_path / "chat", "modernbert-chat")
     wanted = iter(tokenizer("one two\n[/Answer]", add_special_tokens=False).input_ids)
@@ -151,7 +180,7 @@ def test_a_response_stops_at_a_templates_plain_end_text(tmp_path, monkeypatch):
     def propose(chooser, hidden, masks, decoding, ranking):  # runs out if the sampler goes on
         return [torch.full((len(hidden),), next(wanted)), torch.zeros(len(hidden)), -masks.positions]
 
-    monkeypatch.setattr("dstrain.methods.diffusion.sampler.propose", propose)
+    monkeypatch.setattr("dstrain.methods.diffusion.sampling.sampler.propose", propose)
     assert dstrain.load(folder).generate("eins") == "one two"
 
 

@@ -12,8 +12,8 @@ import dstrain
 from dstrain.data.example import Example
 from dstrain.methods.base import Request
 from dstrain.methods.diffusion.method import Diffusion
-from dstrain.methods.diffusion.sample import Sample, plan_blocks
-from dstrain.methods.diffusion.writing import most_typical
+from dstrain.methods.diffusion.sampling.sample import Sample, plan_blocks
+from dstrain.methods.diffusion.sampling.writing import most_typical
 from dstrain.models.hf.model_types import MODEL_TYPES, types_in
 from tests.methods.diffusion.identities import ROWS
 from tests.methods.diffusion.plain import Plain
@@ -160,7 +160,8 @@ def test_samples_follow_the_models_distribution_and_its_cuts(diffusion):
 def test_mbr_keeps_the_most_typical_of_independent_samples(diffusion, monkeypatch):
     model, seen = diffusion("llama"), []
     monkeypatch.setattr(
-        "dstrain.methods.diffusion.writing.most_typical", lambda ids: seen.append(ids) or most_typical(ids)
+        "dstrain.methods.diffusion.sampling.writing.most_typical",
+        lambda ids: seen.append(ids) or most_typical(ids),
     )
     options = {"length": 6, "temperature": 1.0, "top_k": 3}
     texts, first = model.generate(ROWS, mbr=5, **options), model.generate(ROWS, **options)

@@ -9,8 +9,8 @@ import numpy as np
 
 from dstrain.data.tokenizer import Tokenizer
 from dstrain.methods.base import Generation, Request
-from dstrain.methods.diffusion.sample import Sample
-from dstrain.methods.diffusion.sampler import Sampler
+from dstrain.methods.diffusion.sampling.sample import Sample
+from dstrain.methods.diffusion.sampling.sampler import Sampler
 from dstrain.methods.masked.decoding import show_masks
 
 Gapped = Sequence[str | int]
@@ -91,13 +91,7 @@ class Writer:
 
     def _joined(self, parts: Gapped, bounds: list[int], sample: Sample) -> str:
         """Join the given parts, exactly as they came, with the text that each gap adds to all before it."""
-        stock, text = self.tokenizer.stock, ""
-        so_far = [
-            stock.decode(
-                sample.ids[:end].tolist(), skip_special_tokens=True, clean_up_tokenization_spaces=False
-            )
-            for end in bounds
-        ]
+        so_far, text = [self.tokenizer.decode_with_spaces(sample.ids[:end].tolist()) for end in bounds], ""
         for part, (before, after) in zip(parts, itertools.pairwise(so_far), strict=True):
             added = after[len(before) :]
             if isinstance(part, int):

@@ -15,8 +15,8 @@ import torch.distributed as dist
 from dstrain.data.bin_packing import runs_within
 from dstrain.distributed.devices import to_device
 from dstrain.methods.diffusion.passes import Denoiser
-from dstrain.methods.diffusion.proposals import Masks, Ranking, draw_masks, propose
-from dstrain.methods.diffusion.sample import Sample, plan_blocks
+from dstrain.methods.diffusion.sampling.proposals import Masks, Ranking, draw_masks, propose
+from dstrain.methods.diffusion.sampling.sample import Sample, plan_blocks
 from dstrain.methods.diffusion.settings import DiffusionDecoding
 from dstrain.models.attention.blocks import BlockAttention
 from dstrain.models.attention.kv_cache import KvCache

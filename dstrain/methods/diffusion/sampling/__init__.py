@@ -1,0 +1,1 @@
+"""The sampler of canvas and block models, which also fills in gaps."""
