@@ -32,9 +32,8 @@ def main(config_path: str, micro_batch: int, steps_path: str, dllm: str) -> None
     own = {"block_size": block_size} if block_size else {}
     own |= {"train_sampling_strategy": "sequential", "eval_strategy": "no", "right_shift_logits": True}
     arguments = arguments_class(**single_rank_arguments(spec, micro_batch) | own)
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        spec.config.model.name, dtype=torch.float32, is_causal=False, use_cache=False
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(spec.config.model.name, dtype=torch.float32)
+    model.config.update({"is_causal": False, "use_cache": False})
     trainer = trainer_class(
         model=model, args=arguments, data_collator=collate, train_dataset=examples, processing_class=tokenizer
     )
