@@ -1,6 +1,6 @@
 """Is a step of SmolLM2-135M as a diffusion model faster than dllm's, with full attention and in blocks?
 
-    python benchmarks/adaptation_speed.py TRAIN.jsonl DLLM_CHECKOUT [--batch-size 32 --micro-batches 32 8]
+    python benchmarks/adaptation_speed.py TRAIN.jsonl DLLM_CHECKOUT [--batch-size 32 --micro-batches 16 8 4]
 
 Both get the same DeepSpeed config, allocator settings and examples, end-token padding included. dllm pads a
 micro-batch to its longest example. Each step's examples are sorted by length for it, so smaller micro-batches
@@ -27,7 +27,7 @@ def main() -> None:
     parser.add_argument("dllm", type=Path, help="a checkout of github.com/ZHZisZZ/dllm")
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--batch-size", type=int, default=32)
-    parser.add_argument("--micro-batches", type=int, nargs="+", default=[32, 8], help="for dllm")
+    parser.add_argument("--micro-batches", type=int, nargs="+", default=[16, 8, 4], help="for dllm")
     parser.add_argument("--only", nargs="+", choices=RECIPES, default=list(RECIPES))
     options = parser.parse_args()
     results = {name: compare(RECIPES[name], options) for name in options.only}
