@@ -1,6 +1,6 @@
 """How much does SmolLM2-135M learn as a diffusion model in a few minutes, with full attention and in blocks?
 
-    python benchmarks/adaptation_quality.py FOLDER OUTPUT [--steps 150] [--only full blocks causal]
+    python benchmarks/adaptation_quality.py FOLDER OUTPUT [--steps 120] [--only full blocks causal]
 
 FOLDER holds train.jsonl, valid.jsonl and test.jsonl. Runs in OUTPUT are continued or reused if they exist.
 Every figure is in nats for each token of the held-out responses, their end tokens included. "Before" is the
@@ -31,7 +31,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--steps", type=int, default=120)
     parser.add_argument("--rows", type=int, default=200, help="of the test set")
     parser.add_argument("--draws", type=int, default=8)
     parser.add_argument("--only", nargs="*", choices=RUNS, default=list(RUNS))

@@ -133,6 +133,9 @@ def check_sampler(
         raise UserError(f"The decoding option '{foreign[0]}' is for answering with a length head. Remove it.")
     if decoding.max_new_tokens and (decoding.length or decoding.gold_length):
         raise UserError("Give either an exact length or max_new_tokens, not both.")
+    for key, narrows in (("top_p", decoding.top_p < 1), ("top_k", decoding.top_k > 0)):
+        if key in given and narrows and not decoding.temperature:
+            raise UserError(f"The decoding option '{key}' narrows random samples. Give a temperature too.")
     if cache == "block" and not settings.block_size:
         raise UserError(
             f"The block cache is for block models, and {name} attends in full. Use prefix or dual."

@@ -111,6 +111,8 @@ def without_weights(lm, masked_model, tmp_path_factory):
         ("llama", "decoding: {length_beams: 5}", "'length_beams' is for answering with a length head"),
         ("llama", "decoding: {length: 5, max_new_tokens: 5}", "either an exact length or max_new_tokens"),
         ("llama", "decoding: {mbr: 4}", "Give a temperature"),
+        ("llama", "decoding: {top_p: 0.9}", "'top_p' narrows random samples"),
+        ("llama", "decoding: {top_k: 5}", "'top_k' narrows random samples"),
         ("bloom", "", "bloom is not among the types"),
         ("t5", "", "needs a masked or causal language model"),
     ],
