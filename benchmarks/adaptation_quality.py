@@ -24,7 +24,6 @@ RUNS = {
     "blocks": ("block-diffusion-smollm2", [], "elbo"),
     "causal": ("diffusion-smollm2", ["method={name: sft, decoding: {max_new_tokens: 16}}"], "loss"),
 }
-PROMPTS = ["Wo ist der Bahnhof?", "Ich habe einen kleinen Hund.", "Wir müssen morgen früh aufstehen."]
 
 
 def main() -> None:
@@ -48,8 +47,10 @@ def config_of(name: str, options: argparse.Namespace, *more: str):
 
 
 def measure(name: str, options: argparse.Namespace) -> dict:
+    test = options.folder / "test.jsonl"
+    prompts = [row["prompt"] for row in read_lines(test)[:3]]
+
     def score(model: str) -> dict:
-        test = options.folder / "test.jsonl"
         return dstrain.evaluate(model, test, [RUNS[name][2]], limit=options.rows, draws=options.draws)
 
     after = dstrain.train(config_of(name, options, f"train.steps={options.steps}"))
@@ -60,7 +61,7 @@ def measure(name: str, options: argparse.Namespace) -> dict:
         "minutes": round(sum(step["tokens"] / step["tokens_per_s"] for step in steps) / 60, 1),
         "before": score(before.model),
         "after": score(after.model),
-        "samples": dict(zip(PROMPTS, dstrain.load(after.model).generate(PROMPTS), strict=True)),
+        "samples": dict(zip(prompts, dstrain.load(after.model).generate(prompts), strict=True)),
     }
 
 
