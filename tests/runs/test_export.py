@@ -1,6 +1,7 @@
 import json
 import shutil
 import weakref
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -42,7 +43,9 @@ def test_plain_transformers_loads_the_trained_weights_tied(make_config, masked_m
     frozen = {f"model.{name}": weight for name, weight in base.named_parameters() if "contact_head" in name}
     assert_holds(model, saved_tensors(tmp_path) | frozen)
     assert model.get_input_embeddings().weight is model.get_output_embeddings().weight
-    assert model.config.to_diff_dict() == base.config.to_diff_dict()  # its own dropout, not the run's
+    config = model.config.to_diff_dict()
+    assert config.pop("diffusion") == json.loads(Path(outcome.model, "dstrain.json").read_text())["diffusion"]
+    assert config == base.config.to_diff_dict()  # its own dropout, not the run's
 
 
 def test_the_length_head_and_the_decoding_settings_come_along(run):
@@ -88,7 +91,7 @@ def test_a_run_that_needs_its_base_checks_it(make_config, masked_model, tmp_path
 
 def test_an_export_from_a_newer_release_is_refused(run, tmp_path):
     description = shutil.copytree(run.model, tmp_path / "model") / "dstrain.json"
-    description.write_text(json.dumps({"format_version": 2}))
+    description.write_text(json.dumps({"format_version": 3}))
     with pytest.raises(dstrain.UserError, match="newer dstrain"):
         dstrain.load(tmp_path / "model")
 

@@ -3,6 +3,8 @@
 import base64
 import json
 import re
+import shlex
+import subprocess
 import sys
 from html.parser import HTMLParser
 from unittest import mock
@@ -111,4 +113,7 @@ def test_the_model_card_tells_how_it_was_made_and_its_code_runs(runs, which, tmp
     assert str(tmp_path_factory.getbasetemp()) not in card
     for code in re.findall(r"```python\n(.*?)```", card, re.S):
         exec(code.replace('"PATH"', json.dumps(str(runs[which] / "model"))), names := {})
-    assert isinstance(names["model"], torch.nn.Module)
+    assert isinstance(names["model"].network, torch.nn.Module)
+    _, script, *arguments = shlex.split(re.search(r"```sh\n(.*?)```", card, re.S)[1])
+    command = [sys.executable, script.replace("PATH", str(runs[which] / "model")), *arguments]
+    assert subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
