@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -117,3 +118,6 @@ def test_the_model_card_tells_how_it_was_made_and_its_code_runs(runs, which, tmp
     _, script, *arguments = shlex.split(re.search(r"```sh\n(.*?)```", card, re.S)[1])
     command = [sys.executable, script.replace("PATH", str(runs[which] / "model")), *arguments]
     assert subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+    if not which:
+        with pytest.raises(SystemExit, match="the model has 64"):
+            runpy.run_path(command[1])["sample"]("A prompt", 64)

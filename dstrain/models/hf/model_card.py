@@ -12,7 +12,7 @@ SAMPLE_SCRIPT = "sample.py"
 _WITH_THE_SCRIPT = [
     f"It is a diffusion model, which the `generate` of transformers cannot decode. Without dstrain, use "
     f"`{SAMPLE_SCRIPT}`, which reads the objective, shift, block size and mask token from `dstrain.json`:",
-    f'```sh\npython PATH/{SAMPLE_SCRIPT} "A prompt" --max-new-tokens 64\n```',
+    f'```sh\npython PATH/{SAMPLE_SCRIPT} "A prompt" --max-new-tokens 16\n```',
     "An adapter also needs peft, and a base model that loads without remote code.",
 ]
 

@@ -90,6 +90,13 @@ def sample(prompt: str, new_tokens: int) -> str:
         torch.tensor([*given, *[mask] * new_tokens, *after]),
         list(range(len(given), len(given) + new_tokens)),
     )
+    positions = getattr(model.config, "max_position_embeddings", len(ids))
+    if "roberta" in model.config.model_type or model.config.model_type == "camembert":
+        positions -= model.config.pad_token_id + 1  # their positions start after the padding token's
+    if len(ids) > positions:
+        raise SystemExit(
+            f"This needs {len(ids)} positions, and the model has {positions}. Ask for fewer tokens."
+        )
     special = {
         mask,
         *tokenizer.all_special_ids,
