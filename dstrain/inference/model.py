@@ -14,7 +14,6 @@ from dstrain.data.example import Example
 from dstrain.distributed.devices import check_device, choose_precision, usable_gpus
 from dstrain.distributed.memory import keeping_freed_memory
 from dstrain.errors import UserError
-from dstrain.kernels.linear import use_decoding_matmuls
 from dstrain.methods.base import Generation, Method, Request
 from dstrain.methods.diffusion.method import Diffusion
 from dstrain.methods.diffusion.passes import Denoiser
@@ -147,9 +146,7 @@ def load_folder(name: str, device: torch.device, dtype: torch.dtype, check: Chec
     )
     if info and info.kept_ids:
         meta_model.network.vocabulary.kept = torch.tensor(info.kept_ids)
-    network = meta_model.replica(device, dtype)
-    use_decoding_matmuls(network)
-    return Model(method, network)
+    return Model(method, meta_model.replica(device, dtype))
 
 
 def method_of(architecture: Architecture) -> Method:

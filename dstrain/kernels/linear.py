@@ -5,10 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dstrain.kernels.matmul import has_faster_route, linear, prefers_weight_first
-
-_FEW_ROWS = range(8, 49)
-"""The numbers of rows for which `prefers_weight_first` holds."""
+from dstrain.kernels.matmul import has_faster_route, linear
 
 
 class FasterLinear(nn.Linear):
@@ -24,24 +21,6 @@ def use_faster_matmuls(network: nn.Module, dtype: torch.dtype) -> None:
     for module in network.modules():
         if type(module) is nn.Linear and has_faster_route(dtype):
             module.__class__ = FasterLinear
-
-
-class DecodingLinear(nn.Linear):
-    """An `nn.Linear` that multiplies a few rows, such as one block's, with the weight as the left factor."""
-
-    def forward(self, states: Tensor) -> Tensor:
-        if states.shape[:-1].numel() not in _FEW_ROWS:
-            return super().forward(states)
-        output = (self.weight @ states.reshape(-1, self.in_features).T).T.contiguous()
-        return (output if self.bias is None else output + self.bias).view(*states.shape[:-1], -1)
-
-
-def use_decoding_matmuls(network: nn.Module) -> None:
-    """Turn each plain `nn.Linear` into a `DecodingLinear`, if that is faster on this CPU."""
-    for module in network.modules():
-        is_plain = type(module) is nn.Linear and module.weight.is_cpu and module.weight.dtype == torch.float32
-        if is_plain and prefers_weight_first():
-            module.__class__ = DecodingLinear
 
 
 # A custom operator, so that a compiled layer does not depend on which route a shape takes.

@@ -57,19 +57,7 @@ def prefers_onednn() -> bool:
 
     PyTorch gives fp32 matmuls to MKL, which reaches half of oneDNN's rate on such cores.
     """
-    return _has_avx512("AuthenticAMD") and torch.backends.mkldnn.is_available()
-
-
-@cache
-def prefers_weight_first() -> bool:
-    """Return whether this is an Intel CPU with AVX-512.
-
-    There MKL multiplies a few dozen fp32 rows nearly twice as fast if the weight is the left factor.
-    """
-    return _has_avx512("GenuineIntel") and torch.backends.mkl.is_available()
-
-
-def _has_avx512(vendor: str) -> bool:
     processors = Path("/proc/cpuinfo")
-    is_theirs = processors.exists() and vendor in processors.read_text()
-    return is_theirs and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    is_amd = processors.exists() and "AuthenticAMD" in processors.read_text()
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_amd and has_avx512 and torch.backends.mkldnn.is_available()

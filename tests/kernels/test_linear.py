@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from dstrain.kernels import matmul
-from dstrain.kernels.linear import DecodingLinear, FasterLinear, use_decoding_matmuls, use_faster_matmuls
+from dstrain.kernels.linear import FasterLinear, use_faster_matmuls
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -27,15 +27,3 @@ def test_outputs_and_gradients_equal_pytorchs_own(monkeypatch, tokens, bias, fro
         )
 
     torch.testing.assert_close(results(ours), results(stock), rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.parametrize("shape", [(0,), (7,), (1, 17), (2, 24), (49,)])
-@pytest.mark.parametrize("bias", [True, False])
-def test_a_decoding_layer_gives_what_a_stock_one_does(monkeypatch, shape, bias):
-    monkeypatch.setattr("dstrain.kernels.linear.prefers_weight_first", lambda: True)
-    torch.manual_seed(0)
-    layer, states = torch.nn.Linear(6, 5, bias=bias), torch.randn(*shape, 6)
-    expected = layer(states)
-    use_decoding_matmuls(layer)
-    assert type(layer) is DecodingLinear
-    torch.testing.assert_close(layer(states), expected, check_stride=True)
