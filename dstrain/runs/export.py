@@ -3,12 +3,13 @@
 import logging
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from dstrain.checkpoint.manifest import Manifest
 from dstrain.checkpoint.shards import Checkpoint
 from dstrain.config.adapter import AdapterConfig
 from dstrain.config.schema import Config, ModelConfig
@@ -20,13 +21,14 @@ from dstrain.models.adapters.lora import FoldedWeights, Lora, without_lora
 from dstrain.models.adapters.mask_offset import MASK_OFFSET_WEIGHT, FoldedMaskOffset
 from dstrain.models.hf.architecture import Architecture, load_architecture
 from dstrain.models.hf.export_format import SHARD_BYTES, write_export
-from dstrain.models.hf.export_info import ExportInfo, read_export_info
+from dstrain.models.hf.export_info import ExportInfo
 from dstrain.models.hf.hub import resolve_base_model
 from dstrain.models.hf.model_card import short_name
 from dstrain.models.hf.weight_files import WeightFiles
 from dstrain.models.meta_model import MetaModel
 from dstrain.models.vocabulary import RestoredWeights
 from dstrain.runs.base_model import base_files, base_meta_model
+from dstrain.runs.export_origin import checkpoint_fingerprint, export_is_current
 from dstrain.runs.folder import RunFolder
 from dstrain.runs.record import KEPT_IDS, RunRecord, method_state
 from dstrain.runs.recovery import intact_checkpoint
@@ -62,7 +64,7 @@ def export_checkpoint(
     config, kept = Config.parse(record.config), extras[KEPT_IDS].numpy()
     base, adapter = base or config.model, config.model.adapter
     architecture = load_architecture(str(folder.architecture))
-    info = _export_info(record, config, checkpoint.manifest.step, kept)
+    info = _export_info(record, config, checkpoint.manifest, kept)
     weights: TensorSource = checkpoint.source()
     if record.needs_base or MASK_OFFSET_WEIGHT in weights.shapes or _has_other_blocks(config, architecture):
         method = create_method(config.method, architecture, record.max_length)
@@ -90,7 +92,7 @@ def export_checkpoint(
         write_learned(partial, method_state(extras))
 
 
-def _export_info(record: RunRecord, config: Config, step: int, kept: np.ndarray) -> ExportInfo:
+def _export_info(record: RunRecord, config: Config, manifest: Manifest, kept: np.ndarray) -> ExportInfo:
     sources = [short_name(source.path) for source in config.data.train]
     expert = {"expert": config.experts.only[0]} if config.experts else {}
     training = {
@@ -101,7 +103,8 @@ def _export_info(record: RunRecord, config: Config, step: int, kept: np.ndarray)
     return ExportInfo(
         method=record.config["method"],
         max_length=record.max_length,
-        step=step,
+        step=manifest.step,
+        checkpoint=checkpoint_fingerprint(manifest),
         base_model=record.config["model"]["name"],
         base_fingerprint=record.base,
         kept_ids=kept.tolist() or None,
@@ -156,13 +159,14 @@ def _folded(weights: TensorSource, adapter: AdapterConfig, model: Any) -> Tensor
 def loadable_model(model: str | Path) -> Iterator[str]:
     """Yield a name or path from which `model` can be loaded, exporting it first if it is a run folder.
 
-    A run gives its `model` folder if no checkpoint is newer. Otherwise its latest intact checkpoint is
+    A run gives its `model` folder if that is current. Otherwise its latest intact checkpoint is
     exported to a temporary folder, which lasts only for the block. Anything else is yielded unchanged.
     """
     folder = RunFolder(Path(model).expanduser())
     if not folder.is_run():
+        warn_if_out_of_date(folder.path)
         yield str(model)
-    elif (info := read_export_info(folder.model)) and info.step >= max(folder.checkpoint_steps(), default=0):
+    elif export_is_current(folder):
         yield str(folder.model)
     else:
         with tempfile.TemporaryDirectory(prefix="dstrain-") as scratch:
@@ -171,3 +175,11 @@ def loadable_model(model: str | Path) -> Iterator[str]:
             with explaining_os_error(f"Cannot export to {target}"):
                 export_checkpoint(folder, checkpoint, target)
             yield str(target)
+
+
+def warn_if_out_of_date(export: Path) -> None:
+    """Warn if `export` is the `model` folder of a run whose latest checkpoint has other weights."""
+    run = RunFolder(export.resolve().parent)
+    with suppress(UserError):  # the export loads, whatever state its run is in
+        if export.resolve() == run.model and export.exists() and run.is_run() and not export_is_current(run):
+            log.warning(f"{export} is not from its run's latest checkpoint. For that one, give {run.path}.")

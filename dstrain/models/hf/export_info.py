@@ -39,6 +39,8 @@ class ExportInfo(BaseModel):
     """The `method` section of the run's config, decoding settings included."""
     max_length: int
     step: int
+    checkpoint: str | None = None
+    """The `checkpoint_fingerprint` of the checkpoint that was exported. Version 1 lacks it."""
     base_model: str
     base_fingerprint: str | None = None
     """The `WeightFiles.fingerprint` of the weights that training started from."""
