@@ -1,6 +1,7 @@
 """The errors that dstrain reports in one message, without a traceback."""
 
 import difflib
+import os
 import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -29,6 +30,20 @@ class UserError(DstrainError):
 
     exit_code = 2
     """The exit status of the `dstrain` command after this error."""
+
+
+class RankLost(DstrainError):
+    """A rank was killed, hung or lost its node. The input is not at fault, so another try may succeed.
+
+    A job script that wants to tell this from other failures chooses its exit status in `EXIT_CODE_VARIABLE`.
+    """
+
+    EXIT_CODE_VARIABLE = "DSTRAIN_LOST_RANK_EXIT_CODE"
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        if (chosen := os.environ.get(self.EXIT_CODE_VARIABLE, "")).isdecimal() and 2 < int(chosen) < 128:
+            self.exit_code = int(chosen)
 
 
 class Interrupted(KeyboardInterrupt):

@@ -70,7 +70,8 @@ def _limit_threads() -> None:
 
 def _print_failure(descriptor: int, failure: "Failure") -> None:
     """Print a failure to `descriptor`, a copy of standard error from before any redirection to a log file."""
-    os.write(descriptor, f"Error: {failure.message}\n".encode())
+    label = "" if failure.exit_code > 128 else "Error: "  # a signal is no error
+    os.write(descriptor, f"{label}{failure.message}\n".encode())
 
 
 def _local_rank_count(wanted: int | None) -> int:

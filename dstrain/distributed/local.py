@@ -21,7 +21,7 @@ from dstrain.distributed.identity import Identity
 from dstrain.distributed.launch_info import share_of_cores
 from dstrain.distributed.signals import STOP_SIGNALS, TIME_LIMIT_SIGNALS, handling
 from dstrain.distributed.worker import Job, run_rank
-from dstrain.errors import DstrainError, Interrupted, UserError
+from dstrain.errors import DstrainError, Interrupted, RankLost, UserError
 from dstrain.storage.atomic import write_json
 
 Process = subprocess.Popen[bytes]
@@ -97,13 +97,13 @@ def _killed(rank: int, cause: signal.Signals) -> BaseException:
     if cause in STOP_SIGNALS:
         return Interrupted(cause)
     hint = " The usual cause is a machine out of memory." if cause == signal.SIGKILL else ""
-    return DstrainError(f"Rank {rank} was killed by {cause.name}.{hint}")
+    return RankLost(f"Rank {rank} was killed by {cause.name}.{hint}")
 
 
 def _as_error(message: str, exit_code: int) -> BaseException:
     if exit_code > 128:
         return Interrupted(exit_code - 128)
-    return UserError(message) if exit_code == UserError.exit_code else DstrainError(message)
+    return {1: DstrainError, UserError.exit_code: UserError}.get(exit_code, RankLost)(message)
 
 
 def _forwarder(processes: list[Process]) -> Callable[[int, object], None]:

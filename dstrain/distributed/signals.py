@@ -11,7 +11,7 @@ from dstrain.errors import Interrupted
 TIME_LIMIT_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 """The signals that announce the job's time limit: the run saves a checkpoint, and its Slurm job requeues."""
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-"""The signals that ask the job to stop: the run saves a checkpoint, and the job does not requeue."""
+"""The signals that ask the job to stop: the run saves a checkpoint, and only a pre-empted job requeues."""
 
 
 def block_time_limit_signals() -> None:
@@ -47,7 +47,8 @@ class Signals:
 
     def __init__(self) -> None:
         self.received: set[signal.Signals] = set()
-        self._deferring = False
+        self.deferring = False
+        """Whether stop signals are only recorded, as they are in the training loop."""
 
     def installed(self) -> AbstractContextManager[None]:
         """Return a context manager in which this object handles the stop and time-limit signals."""
@@ -59,19 +60,19 @@ class Signals:
 
         Outside the block there is nothing to save, so a stop signal raises `Interrupted` at once.
         """
-        self._deferring = True
+        self.deferring = True
         try:
             yield
         finally:
-            self._deferring = False
+            self.deferring = False
 
     def defer_from_now(self) -> None:
         """Only record stop signals from now on, for a rank that is about to exit anyway."""
-        self._deferring = True
+        self.deferring = True
 
     def _handle(self, number: int, frame: object) -> None:
         # Slurm may send SIGTERM twice, and Ctrl-C reaches a rank both directly and through its parent.
         is_repeat = bool(self.received.intersection(STOP_SIGNALS))
         self.received.add(signal.Signals(number))
-        if number in STOP_SIGNALS and not (self._deferring or is_repeat):
+        if number in STOP_SIGNALS and not (self.deferring or is_repeat):
             raise Interrupted(number)

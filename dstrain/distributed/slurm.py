@@ -1,15 +1,21 @@
 """Discover the ranks that srun started, and run Slurm's command-line programs."""
 
+import logging
 import os
 import re
 import socket
 import subprocess
+from typing import NamedTuple
 
 from dstrain.distributed.launch_info import LOOPBACK, LaunchInfo, own_cores
 from dstrain.errors import DstrainError
 
+log = logging.getLogger(__name__)
+
 _PORTS = range(20_000, 32_000)  # below the ports that Linux hands out by itself
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the ids of the batch, extern and interactive steps
+_QUERY_OPTIONS = ("SQUEUE_", "SINFO_", "SCONTROL_", "SLURM_JSON", "SLURM_YAML", "SLURM_TIME_FORMAT")
+"""The variables, by prefix, with which a user filters or reformats the answers of Slurm's programs."""
 
 
 def is_multi_task_step() -> bool:
@@ -17,28 +23,85 @@ def is_multi_task_step() -> bool:
 
     A batch script has SLURM_NTASKS and SLURM_PROCID too, but only srun's tasks are ranks.
     """
+    return _is_step() and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+
+
+def _is_step() -> bool:
     step = os.environ.get("SLURM_STEP_ID", "")
-    is_step = step.isdigit() and int(step) < _FIRST_SPECIAL_STEP and "SLURM_PROCID" in os.environ
-    return is_step and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+    return step.isdigit() and int(step) < _FIRST_SPECIAL_STEP and "SLURM_PROCID" in os.environ
 
 
 def discover() -> LaunchInfo | None:
     """Return this rank's `LaunchInfo` from Slurm's variables, or None unless srun started several tasks."""
     if not is_multi_task_step():
         return None
-    rank, size, local_rank, job, step = (
-        int(os.environ[f"SLURM_{name}"])
-        for name in ("PROCID", "STEP_NUM_TASKS", "LOCALID", "JOB_ID", "STEP_ID")
+    size, local_rank, job, step = (
+        int(os.environ[f"SLURM_{name}"]) for name in ("STEP_NUM_TASKS", "LOCALID", "JOB_ID", "STEP_ID")
     )
     # The port depends on the job and the step, since several of either may share a node.
     port = _PORTS[(job + 1009 * step) % len(_PORTS)]
     return LaunchInfo(
-        rank, size, local_rank, _cores(), os.environ.get("MASTER_ADDR") or _first_address(), port
+        _rank(), size, local_rank, _cores(), os.environ.get("MASTER_ADDR") or _first_address(), port
     )
+
+
+def _rank() -> int:
+    """Number the tasks node by node. Rank 0 is then on the first node, wherever srun has put task 0."""
+    if "SLURM_STEP_TASKS_PER_NODE" not in os.environ or "SLURM_NODEID" not in os.environ:
+        return int(os.environ["SLURM_PROCID"])
+    counts = tasks_per_node(os.environ["SLURM_STEP_TASKS_PER_NODE"])
+    return sum(counts[: int(os.environ["SLURM_NODEID"])]) + int(os.environ["SLURM_LOCALID"])
+
+
+def tasks_per_node(counts: str) -> list[int]:
+    """Expand Slurm's list of each node's number of tasks.
+
+    Example:
+        >>> tasks_per_node("2(x3),1")
+        [2, 2, 2, 1]
+    """
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
+    return [int(count) for count, repeats in runs for _ in range(int(repeats or 1))]
+
+
+def warn_if_idle(ranks: int) -> None:
+    """Log a warning if Slurm has given this step, or this batch script, more nodes or GPUs than `ranks`."""
+    nodes = int(os.environ.get("SLURM_STEP_NUM_NODES" if _is_step() else "SLURM_JOB_NUM_NODES") or 1)
+    gpus = nodes * int(os.environ.get("SLURM_GPUS_ON_NODE") or 0)
+    count, kind = (gpus, "GPU") if gpus else (nodes, "node")
+    if ranks < count:
+        log.warning(
+            f"Slurm gave this job {count} {kind}s, but it has ranks for only {ranks}, so the others are "
+            f"idle. Start it with srun, and a task for each {kind}."
+        )
+
+
+class JobState(NamedTuple):
+    """What squeue says of a job."""
+
+    state: str
+    is_preempted: bool
+    """Whether the job has been chosen for pre-emption. During a `GraceTime` it is still running."""
+    has_timed_out: bool
+
+    @property
+    def is_running(self) -> bool:
+        return self.state == "RUNNING"
+
+
+def job_state(job: str) -> JobState:
+    """Ask squeue about one job, or one task of an array. Raises `DstrainError` if it gives no answer."""
+    fields = "--Format=State:30,PreemptTime:30,Reason:30"
+    answer = run_command("squeue", "--noheader", "--states=all", fields, f"--jobs={job}")
+    state, preempted_at, reason = [*answer.split(), "", "", ""][:3]
+    return JobState(state, preempted_at[:1].isdigit(), reason == "TimeLimit")
 
 
 def run_command(*command: str, environment: dict[str, str] | None = None, seconds: int = 120) -> str:
     """Run a Slurm program, and return its output. Raises `DstrainError` if it fails or exceeds `seconds`."""
+    if environment is None:
+        hidden = (*_QUERY_OPTIONS, "SLURM_CLUSTERS") if "SLURM_JOB_ID" in os.environ else _QUERY_OPTIONS
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
     try:
         answer = subprocess.run(
             command,

@@ -7,12 +7,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import torch.distributed as dist
 
 from dstrain.distributed.hang_report import write_hang_report
+from dstrain.errors import RankLost
 
 RENDEZVOUS_SECONDS = 900.0
 """How long a rank may take to reach the rendezvous. A cold network file system makes imports slow."""
@@ -23,7 +25,7 @@ _POLL_SECONDS = 0.5
 _POLLS_A_BEAT = 4
 _PARTING_SECONDS = 10.0
 _FAILURE, _LEFT, _HANG, _REPORTED = "failure", "left", "hang", "reported"
-_GONE = "is gone: it was killed or frozen, or its node is down."
+_CALLING, _CALLED = "calling", "called"
 
 
 class Failure(NamedTuple):
@@ -52,6 +54,8 @@ class Watchdog:
         self._rank, self._size, self._store, self._report = rank, size, store, report
         self.report_folder: Path | None = None
         """The folder for each rank's hang report. With None, the stacks go to standard error."""
+        self.before_exit: Callable[[Failure], None] | None = None
+        """Called on the first rank to fail, while the others wait: a launcher kills it once one exits."""
         self._limit: float | None = None
         self._hangs = False
         self._without_progress = self._without_answer = 0.0
@@ -91,6 +95,8 @@ class Watchdog:
         code.
         """
         self._failing.acquire()  # never released: any other thread that fails waits here for the exit
+        if self.before_exit:
+            self._call_once(partial(self.before_exit, failure))
         mine: list[Any] = [self._rank, *failure]
         first: list[Any] = []
         _within_limit(
@@ -109,11 +115,25 @@ class Watchdog:
         time.sleep(2 * _POLL_SECONDS)  # the reporting rank must finish before a launcher kills it
         os._exit((first or mine)[-1])  # an orderly exit would wait for the collectives in flight
 
+    def _call_once(self, function: Callable[[], None]) -> None:
+        """Call `function` if no other rank has got here, and otherwise wait for that rank's call."""
+        arrivals: list[int] = []
+        _within_limit(lambda: arrivals.append(self._store.add(_CALLING, 1)))
+        if arrivals == [1]:
+            function()
+            _within_limit(lambda: self._store.set(_CALLED, ""))
+        elif arrivals:
+            _within_limit(self._wait_for_call)
+
+    def _wait_for_call(self) -> None:
+        while not self._store.check([_CALLED]):
+            time.sleep(_POLL_SECONDS / 5)
+
     def _fail_as_hung(self, message: str) -> NoReturn:
         self._hangs = True
         _within_limit(lambda: self._store.set(_HANG, ""))
         place = f"{self.report_folder}/hang-rank-*" if self.report_folder else "standard error"
-        self.fail(Failure(f"{message} The ranks' stacks are in {place}."))
+        self.fail(_lost(f"{message} The ranks' stacks are in {place}."))
 
     def _ask_whether_it_hangs(self) -> None:
         self._hangs |= self._store.check([_HANG])
@@ -138,9 +158,9 @@ class Watchdog:
                 if poll % _POLLS_A_BEAT == 0:
                     self._store.add(f"beats/{self._rank}", 1)
                     if neighbour.is_silent():
-                        self.fail(Failure(f"Rank {neighbour.rank} {_GONE}"))
+                        self.fail(_gone(neighbour.rank))
             except RuntimeError:
-                self.fail(Failure(f"Rank 0 {_GONE}"))
+                self.fail(_gone(0))
             self._without_answer = 0.0
             if self._stopped.wait(_POLL_SECONDS):
                 return
@@ -150,7 +170,7 @@ class Watchdog:
             self._without_progress += _POLL_SECONDS
             self._without_answer += _POLL_SECONDS
             if self._without_answer > SILENCE_SECONDS:
-                self.fail(Failure(f"Rank 0 {_GONE}"))
+                self.fail(_gone(0))
             if (limit := self._limit) and self._without_progress > limit:
                 message = (
                     f"Rank {self._rank} has made no progress for {limit / 60:g} minutes, so a rank is "
@@ -172,6 +192,14 @@ class _Neighbour:
         self._silence = self._silence + _POLLS_A_BEAT * _POLL_SECONDS if beats == self._beats else 0.0
         self._beats = beats
         return self._silence > (SILENCE_SECONDS if beats else RENDEZVOUS_SECONDS)
+
+
+def _gone(rank: int) -> Failure:
+    return _lost(f"Rank {rank} is gone: it was killed or frozen, or its node is down.")
+
+
+def _lost(message: str) -> Failure:
+    return Failure(message, RankLost(message).exit_code)
 
 
 def _within_limit(use_store: Callable[[], object]) -> None:

@@ -15,11 +15,12 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from dstrain.distributed import slurm
 from dstrain.distributed.console import show_messages
 from dstrain.distributed.identity import Identity
 from dstrain.distributed.memory import use_huge_pages
 from dstrain.distributed.signals import STOP_SIGNALS, Signals, handling
-from dstrain.errors import DstrainError, Interrupted, first_line
+from dstrain.errors import DstrainError, Interrupted, RankLost, first_line
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -77,6 +78,7 @@ def run_rank(
             watchdog = Watchdog(identity.rank, store, report, identity.size)
             watchdog.start()
         try:
+            slurm.warn_if_idle(identity.size)
             ranks = Ranks(identity, store, signals, watchdog)
             with gc_paused():
                 work = pkgutil.resolve_name(job.function)
@@ -84,7 +86,8 @@ def run_rank(
             ranks.disconnect()
         except (Exception, Interrupted) as error:
             signals.defer_from_now()  # the launcher's SIGTERM must not replace the message
-            watchdog.fail(Failure(_describe(error, identity.rank), getattr(error, "exit_code", 1)))
+            cause = _as_rank_lost(error, identity.rank) or error
+            watchdog.fail(Failure(_describe(cause, identity.rank), getattr(cause, "exit_code", 1)))
         return result
 
 
@@ -110,11 +113,19 @@ def _network_store(identity: Identity) -> "Store":
         store, _, _ = next(dist.rendezvous("env://", identity.rank, identity.size, timeout=timeout))
     except RuntimeError as error:
         address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-        raise DstrainError(
+        raise RankLost(
             f"Rank {identity.rank} cannot reach the others at {address} ({first_line(error)}). "
             "MASTER_ADDR and MASTER_PORT choose another place."
         ) from None
     return store
+
+
+def _as_rank_lost(error: BaseException, rank: int) -> RankLost | None:
+    if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
+        return RankLost(
+            f"Rank {rank} lost contact with another rank, which was killed or whose node is down."
+        )
+    return None
 
 
 def _describe(error: BaseException, rank: int) -> str:
@@ -130,6 +141,4 @@ def _describe(error: BaseException, rank: int) -> str:
         )
     if "Duplicate GPU detected" in str(error):
         return f"Rank {rank} shares its GPU with another rank. Start one rank for each GPU."
-    if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
-        return f"Rank {rank} lost contact with another rank, which was killed or whose node is down."
     return f"Rank {rank} failed.\n{''.join(traceback.format_exception(error)).rstrip()}"

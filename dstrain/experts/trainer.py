@@ -9,7 +9,6 @@ from typing import Any
 from dstrain.checkpoint.shards import Checkpoint
 from dstrain.config.schema import Config
 from dstrain.distributed.ranks import Ranks
-from dstrain.distributed.signals import TIME_LIMIT_SIGNALS
 from dstrain.errors import UserError
 from dstrain.experts.embedder import Embedder
 from dstrain.experts.library import Expert, ExpertExists
@@ -18,7 +17,7 @@ from dstrain.experts.retrieval import key_text, sample
 from dstrain.experts.specs import ExpertSpecs
 from dstrain.runs.export import export_checkpoint
 from dstrain.runs.lock import RunLocked
-from dstrain.scheduler.preemption import requeue
+from dstrain.scheduler.preemption import requeue, requeueing
 from dstrain.storage import atomic
 from dstrain.training.loading import load_train_module, reload_train_module
 from dstrain.training.train_module import TrainModule
@@ -32,7 +31,7 @@ def train_on_rank(
 ) -> dict[str, Any]:
     """Train the config's missing experts as one rank, and return the `LibraryOutcome` as a dict.
 
-    After a time-limit signal, the Slurm job is requeued.
+    After the time-limit signal or a pre-emption, the Slurm job is requeued.
 
     Args:
         ranks: This process's view of the job's ranks.
@@ -40,15 +39,18 @@ def train_on_rank(
         index: Train only the expert at this position in `ExpertSpecs.names`, as a job array's task does.
         accept_changes: Continue an expert's run although its config or data has changed.
     """
-    settings = Config.parse(config)
-    specs = ExpertSpecs(settings)
-    names = specs.names
-    if index is not None and index not in range(len(names)):
-        raise UserError(f"--index is {index}, but the config's experts are numbered 0 to {len(names) - 1}.")
-    library_trainer = LibraryTrainer(specs, ranks)
-    with ranks.watchdog.expecting_progress(settings.train.timeout_minutes + START_UP_MINUTES):
-        outcome = library_trainer.fill(names if index is None else [names[index]], accept_changes)
-    if outcome.signal in TIME_LIMIT_SIGNALS:
+    with requeueing(ranks):
+        settings = Config.parse(config)
+        specs = ExpertSpecs(settings)
+        names = specs.names
+        if index is not None and index not in range(len(names)):
+            raise UserError(
+                f"--index is {index}, but the config's experts are numbered 0 to {len(names) - 1}."
+            )
+        library_trainer = LibraryTrainer(specs, ranks)
+        with ranks.watchdog.expecting_progress(settings.train.timeout_minutes + START_UP_MINUTES):
+            outcome = library_trainer.fill(names if index is None else [names[index]], accept_changes)
+    if outcome.signal:
         requeue(ranks)
     return asdict(outcome)
 

@@ -1,56 +1,120 @@
-"""Requeue a Slurm job that has saved its run because the time limit is near.
+"""Bring a Slurm job back after its time limit or a pre-emption has stopped it.
 
-The job script asks Slurm for a signal shortly before the limit. The training loop then commits a checkpoint
-and returns, and `train_on_rank` calls `requeue`. The requeued job runs the same command, which resumes.
+Either is announced by a signal. The training loop then commits a checkpoint and returns, and `train_on_rank`
+calls `requeue`. Anywhere else there is nothing to save, and `requeueing` ends the job. The requeued job runs
+the same command, which resumes.
+
+The script from `submit` requeues by the ranks' exit code instead, since a container has no scontrol.
 """
 
 import logging
 import math
 import os
+import signal
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from dstrain.distributed import slurm
-from dstrain.distributed.signals import STOP_SIGNALS
-from dstrain.errors import DstrainError
+from dstrain.distributed.signals import STOP_SIGNALS, TIME_LIMIT_SIGNALS
+from dstrain.errors import DstrainError, Interrupted
 
 if TYPE_CHECKING:
     from dstrain.distributed.ranks import Ranks
+    from dstrain.distributed.watchdog import Failure
 
 log = logging.getLogger(__name__)
 
 MAX_REQUEUES = 20
 MAX_REQUEUES_VARIABLE = "DSTRAIN_MAX_REQUEUES"
 LEAD_VARIABLE = "DSTRAIN_SIGNAL_LEAD"
+SCRIPT_REQUEUES_VARIABLE = "DSTRAIN_SCRIPT_REQUEUES"
+
+_PATIENCE_SECONDS = 15.0
+"""How long work outside the loop goes on after the warning. If it ends by then, a requeue may be spared."""
+_POLL_SECONDS = 0.25
+
+
+@contextmanager
+def requeueing(ranks: "Ranks") -> Iterator[None]:
+    """End and requeue the Slurm job if it is warned or pre-empted in the block, outside the training loop.
+
+    Outside Slurm this does nothing.
+    """
+    if job_id() is None:
+        yield
+        return
+
+    def requeue_if_interrupted(failure: "Failure") -> None:
+        if failure.exit_code > 128:
+            _requeue_after({*ranks.signals.received, signal.Signals(failure.exit_code - 128)})
+
+    ranks.watchdog.before_exit = requeue_if_interrupted
+    over = threading.Event()
+    threading.Thread(target=_stop_if_warned, args=(ranks, over), name="time-limit", daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+
+
+def _stop_if_warned(ranks: "Ranks", over: threading.Event) -> None:
+    """End the job once it has been outside the loop for too long after the time-limit signal."""
+    from dstrain.distributed.watchdog import Failure
+
+    patience = min(_PATIENCE_SECONDS, _number(LEAD_VARIABLE, math.inf) / 2)
+    while not over.wait(_POLL_SECONDS):
+        warning = next((number for number in TIME_LIMIT_SIGNALS if number in ranks.signals.received), None)
+        if warning and not ranks.signals.deferring and (patience := patience - _POLL_SECONDS) <= 0:
+            stop = Interrupted(warning)
+            ranks.watchdog.fail(Failure(f"{stop} The same command continues the run.", stop.exit_code))
 
 
 def requeue(ranks: "Ranks") -> None:
-    """Have rank 0 requeue the Slurm job. Call on every rank, once the checkpoint is committed.
+    """Have rank 0 requeue the Slurm job, if it should come back. Call on every rank, after a signal's save.
 
-    Nothing is requeued outside Slurm, or if any rank has received a stop signal, as from `scancel`. A failure
-    to requeue only logs a warning.
+    Outside Slurm this does nothing. A failure to requeue only logs a warning.
     """
-    job = job_id()
-    if job is None:
+    if job_id() is None:
         return
     ranks.signals.defer_from_now()  # Slurm ends a requeued job with SIGTERM
-    stops = ranks.post_to_main("stop" if ranks.signals.received.intersection(STOP_SIGNALS) else "")
-    if ranks.is_main and not any(stops):
-        try:
+    posts = ranks.post_to_main(" ".join(number.name for number in set(ranks.signals.received)))
+    if ranks.is_main:
+        _requeue_after({signal.Signals[name] for post in posts for name in post.split()})
+
+
+def _requeue_after(signals: Collection[signal.Signals]) -> None:
+    """Requeue the job that `signals` stopped, unless its user did that or its script will requeue it."""
+    job = job_id()
+    if job is None or os.environ.get(SCRIPT_REQUEUES_VARIABLE) or signal.SIGINT in signals:
+        return
+    is_warned, is_stopped = (
+        any(number in signals for number in kind) for kind in (TIME_LIMIT_SIGNALS, STOP_SIGNALS)
+    )
+    try:
+        state = slurm.job_state(job)
+        if state.is_running and (state.is_preempted or not is_stopped):
             requeue_job(job)
-        except DstrainError as error:
-            log.warning(f"Job {job} could not be requeued ({error}). Submit it again to continue the run.")
+        elif is_warned and state.has_timed_out:
+            requeue_job(job, has_ended=True)
+    except DstrainError as error:
+        log.warning(f"Job {job} could not be requeued ({error}). Submit it again to continue the run.")
 
 
-def requeue_job(job: str) -> None:
-    """Run `scontrol requeue` on `job`, unless it is no longer running or has used up its requeues."""
+def requeue_job(job: str, has_ended: bool = False) -> None:
+    """Run `scontrol requeue` on `job`, unless it has used up its requeues.
+
+    Only a job that is still running is requeued, unless `has_ended` is set.
+    """
     restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
     most = _number(MAX_REQUEUES_VARIABLE, MAX_REQUEUES)
     if restarts >= most:
         log.warning(f"Job {job} has used its {most:g} requeues. Submit it again to continue the run.")
-    # scontrol would also revive a job that was cancelled a moment ago, whose SIGTERM is still on its way.
-    elif slurm.run_command("squeue", "--noheader", "--format=%T", f"--jobs={job}") == "RUNNING":
-        log.info(f"Requeueing job {job} ({restarts + 1} of at most {most:g}).")
-        slurm.run_command("scontrol", "requeue", job)
+        return
+    log.info(f"Requeueing job {job} ({restarts + 1} of at most {most:g}).")
+    # Without Incomplete, scontrol would also revive a job that was cancelled a moment ago.
+    slurm.run_command("scontrol", "requeue", *([] if has_ended else ["Incomplete"]), job)
 
 
 class SignalLeadTime:

@@ -2,7 +2,7 @@
 
 When a stop signal or the time-limit signal arrives, `Loop.run` finishes its step and saves. Rank 0 commits
 the checkpoint in `CheckpointWriter._write_and_commit`, and `Trainer.train` holds all ranks at a barrier until
-it has. After the time-limit signal, `train_on_rank` then requeues the Slurm job.
+it has. `train_on_rank` then requeues the Slurm job, unless its user stopped it.
 """
 
 import logging
@@ -20,7 +20,6 @@ from dstrain.distributed.console import redirected_output, show_messages
 from dstrain.distributed.devices import choose_precision
 from dstrain.distributed.memory import keeping_freed_memory
 from dstrain.distributed.ranks import Ranks
-from dstrain.distributed.signals import TIME_LIMIT_SIGNALS
 from dstrain.distributed.watchdog import Failure
 from dstrain.engine.ds_config import read_ds_config
 from dstrain.errors import UserError
@@ -34,7 +33,7 @@ from dstrain.runs.loggers import external_loggers
 from dstrain.runs.record import RunRecord, changes_error
 from dstrain.runs.recovery import recover
 from dstrain.runs.saver import Saver
-from dstrain.scheduler.preemption import requeue
+from dstrain.scheduler.preemption import requeue, requeueing
 from dstrain.storage import atomic
 from dstrain.training.loading import load_train_module
 from dstrain.training.loop import Loop
@@ -53,17 +52,18 @@ START_UP_MINUTES = 1.0
 def train_on_rank(ranks: Ranks, config: dict[str, Any], accept_changes: bool) -> dict[str, Any]:
     """Train as one rank of `dstrain train`, and return the `Outcome` as a dict.
 
-    If the time-limit signal stopped the run, the Slurm job is requeued here, after the checkpoint has been
-    committed and the run folder's lock released.
+    If the time limit or a pre-emption stopped the run, the Slurm job is requeued here, after the checkpoint
+    has been committed and the run folder's lock released.
 
     Args:
         config: The run's `Config`, as JSON values.
         accept_changes: Resume even if the settings, data or base model differ from the checkpoint's.
     """
-    trainer = Trainer(Config.parse(config), ranks)  # tokenising may take hours, so it has no limit
-    with ranks.watchdog.expecting_progress(trainer.config.train.timeout_minutes + START_UP_MINUTES):
-        outcome = trainer.run(accept_changes)
-    if outcome.signal in TIME_LIMIT_SIGNALS:
+    with requeueing(ranks):
+        trainer = Trainer(Config.parse(config), ranks)  # tokenising may take hours, so it has no limit
+        with ranks.watchdog.expecting_progress(trainer.config.train.timeout_minutes + START_UP_MINUTES):
+            outcome = trainer.run(accept_changes)
+    if outcome.signal:
         requeue(ranks)
     return asdict(outcome)
 

@@ -39,7 +39,7 @@ def requeue_with(last_ranks_signals=(), state="RUNNING", scontrol='echo "$@" > r
 def test_a_job_requeues_but_a_run_outside_slurm_does_not():
     assert requeue_with() is None
     os.environ["SLURM_JOB_ID"] = "7"
-    assert requeue_with() == "requeue 7"
+    assert requeue_with() == "requeue Incomplete 7"
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
