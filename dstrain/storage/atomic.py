@@ -1,19 +1,28 @@
 """Write files and folders atomically, so that a killed process never leaves one half written.
 
-Content is written under a hidden name that ends in `.partial`, synced to disk, and then renamed.
+Content is written under a hidden name that ends in `.partial`, synced to disk, and then renamed. What a
+killed writer leaves is cleared by the next one that writes to the same folder.
 """
 
 import json
 import os
+import re
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from dstrain.errors import UserError
+from dstrain.storage import liveness
+
+_HIDDEN = re.compile(
+    rf"\.(?P<name>.+)\.(?:(?P<tag>{liveness.TAG_PATTERN})-)?[0-9a-f]{{8,12}}\.(?P<kind>partial|previous)",
+    re.S,
+)
+_LONGEST_NAME = 50  # characters of up to four bytes, so that the tag fits in a file name's 255 bytes
 
 
 def sync(path: Path) -> None:
@@ -26,44 +35,99 @@ def sync(path: Path) -> None:
 
 
 def partial_path(path: Path) -> Path:
-    """Return a hidden, unique name beside `path`, for content that is still being written or deleted."""
+    """Return a hidden, unique name beside `path`. It names no writer, so prefer `drafting`."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
-def remove_partials(folder: Path) -> None:
-    """Delete the `.partial` entries that killed writers left. Nothing else may be writing to `folder`."""
-    for path in folder.glob(".*.partial"):
-        remove(path)
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """Yield a hidden path beside `path`, at which to create a file or a folder and from which to rename it.
 
-
-def discard(path: Path) -> None:
-    """Delete a folder after renaming it to a hidden name, so that it is never seen half deleted."""
-    remove(path.rename(partial_path(path)))
-
-
-def publish(partial: Path, path: Path) -> None:
-    """Commit the finished file or folder `partial`: sync it, and rename it over `path`.
-
-    An existing folder has to be renamed aside first, so `path` is missing for a moment.
+    Whatever is still there after the block is deleted. If this process is killed, a later one deletes it.
     """
-    for written in [*partial.rglob("*"), partial]:
-        sync(written)
-    previous = path.rename(partial_path(path)) if path.is_dir() and partial.is_dir() else None
-    partial.replace(path)
-    sync(path.parent)
-    if previous:
-        remove(previous)
+    remove_abandoned(path.parent, [path.name])
+    partial = _tagged(path, "partial")
+    try:
+        with liveness.heartbeat(partial):
+            yield partial
+    finally:
+        remove(partial)
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[Path]:
     """Yield a temporary path at which to create a file or a folder, and publish it as `path` on success."""
-    partial = partial_path(path)
-    try:
+    with drafting(path) as partial:
         yield partial
         publish(partial, path)
+
+
+def publish(partial: Path, path: Path) -> None:
+    """Commit the finished file or folder `partial`: sync it, and rename it over `path`.
+
+    A folder with content has to be renamed aside first, so `path` is missing for a moment. After a kill in
+    that moment, `remove_abandoned` and `remove_partials` put it back.
+    """
+    for written in [*partial.rglob("*"), partial]:
+        sync(written)
+    previous = None
+    if partial.is_dir() and path.is_dir() and (path.is_symlink() or any(path.iterdir())):
+        with suppress(OSError):
+            os.utime(path)  # or it would look abandoned from another node
+        previous = path.rename(_tagged(path, "previous"))
+    try:
+        partial.replace(path)
+        sync(path.parent)
     finally:
-        remove(partial)
+        if previous:
+            _clear(previous, path)
+
+
+def discard(path: Path) -> None:
+    """Delete a folder after renaming it to a hidden name, so that it is never seen half deleted."""
+    remove(path.rename(_tagged(path, "partial")))
+
+
+def remove_abandoned(folder: Path, names: Collection[str] | None = None) -> None:
+    """Clear what killed writers left in `folder`, and leave alone what a live one, on any node, is writing.
+
+    Args:
+        names: For a folder that is not dstrain's own, the names that dstrain writes there. An entry that has
+            no writer's tag and is for another name may be another program's, and stays.
+    """
+    for entry, name, tag in _hidden_entries(folder):
+        with suppress(OSError):  # another writer is clearing it too, or it is another user's
+            if (tag or names is None or name in names) and liveness.is_abandoned(entry, tag):
+                _clear(entry, folder / name)
+
+
+def remove_partials(folder: Path, names: Collection[str] | None = None) -> None:
+    """Clear what killed writers of `names`, or of any name, left in `folder`. None may be at work."""
+    for entry, name, _ in _hidden_entries(folder):
+        if names is None or name in names:
+            with suppress(OSError):
+                _clear(entry, folder / name)
+
+
+def _tagged(path: Path, kind: str) -> Path:
+    name = path.name if kind == "previous" else path.name[:_LONGEST_NAME]
+    return path.with_name(f".{name}.{liveness.own_tag()}-{uuid.uuid4().hex[:8]}.{kind}")
+
+
+def _hidden_entries(folder: Path) -> Iterator[tuple[Path, str, str | None]]:
+    """Yield each temporary entry in `folder`, with the name that it is for and its writer's tag."""
+    with suppress(OSError):
+        for entry in folder.iterdir():
+            if match := _HIDDEN.fullmatch(entry.name):
+                yield entry, match["name"], match["tag"]
+
+
+def _clear(entry: Path, path: Path) -> None:
+    """Delete a temporary entry, unless it is what `path` held before a replacement that never came."""
+    if entry.suffix == ".previous" and not path.exists():
+        entry.rename(path)
+    else:  # renamed first, so that no half of it is ever published or put back
+        remove(entry.rename(_tagged(path, "partial")))
 
 
 def wait_for_path(path: Path, seconds: float = 20) -> bool:
@@ -87,12 +151,12 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     """Write `value` as an indented JSON file, atomically."""
-    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+    write_text(path, _json_text(value))
 
 
 def remove(path: Path) -> None:
     """Delete a file or a folder tree, if it exists. Errors in deleting a tree are ignored."""
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
@@ -108,12 +172,16 @@ def require_new_folder(output: str | Path) -> Path:
 
 def create_json(path: Path, value: Any) -> bool:
     """Create a JSON file unless it exists, and return whether this call did. Of racing writers, one wins."""
-    draft = partial_path(path)
-    try:
-        write_json(draft, value)
-        os.link(draft, path)  # unlike a rename this fails if the name exists, on NFS too
-    except FileExistsError:
-        return False
-    finally:
-        draft.unlink(missing_ok=True)
+    with drafting(path) as draft:
+        draft.write_text(_json_text(value), encoding="utf-8")
+        sync(draft)
+        try:
+            os.link(draft, path)  # unlike a rename this fails if the name exists, on NFS too
+        except FileExistsError:
+            return False
+    sync(path.parent)
     return True
+
+
+def _json_text(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False) + "\n"
