@@ -6,7 +6,7 @@ from typing import Any
 
 from dstrain.checkpoint.manifest import Damage, find_damage, read_manifest
 from dstrain.runs.folder import RunFolder, open_run
-from dstrain.runs.jsonl import read_jsonl
+from dstrain.runs.jsonl import last_record
 from dstrain.runs.lock import live_holder
 
 
@@ -78,7 +78,7 @@ def status(run: str | Path, *, verify: bool = False) -> Status:
     # A running job may have pruned one in the meantime.
     checkpoints = [checkpoint for checkpoint in checkpoints if folder.checkpoint(checkpoint.step).exists()]
     holder = live_holder(folder.locks)
-    last = (read_jsonl(folder.metrics) or [{}])[-1]
+    last = last_record(folder.metrics)
     return Status(
         state="running" if holder else "finished" if _has_finished(folder, steps) else "stopped",
         held_by=str(holder) if holder else None,

@@ -84,7 +84,7 @@ class RunFolder:
 
         For step 0 every line goes, including the validation from before training.
         """
-        for path in filter(Path.exists, (self.metrics, self.samples, self.starts)):
+        for path in (self.metrics, self.samples, self.starts):
             truncate_after(path, step)
         for folder in (self.path, self.checkpoints):
             atomic.remove_partials(folder)

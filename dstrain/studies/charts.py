@@ -12,7 +12,6 @@ from matplotlib.ticker import MaxNLocator
 
 from dstrain.studies.history import History
 
-_MOST_POINTS = 500
 _MOST_MARKED_POINTS = 30
 _WIDEST_LINEAR_RANGE = 100
 _TITLES = {
@@ -55,7 +54,7 @@ def _draw(metric: str, histories: Sequence[History]) -> str:
     axes, shown = figure.subplots(), []
     for number, history in enumerate(histories):
         if curve := history.curve(metric):
-            steps, values = _thinned(curve).T
+            steps, values = np.array(curve).T
             marker = "o" if len(steps) <= _MOST_MARKED_POINTS else None
             axes.plot(steps, values, color=colour(number), linewidth=1.3, marker=marker, markersize=3)
             shown += values.tolist()
@@ -71,8 +70,3 @@ def _draw(metric: str, histories: Sequence[History]) -> str:
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
     return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
-
-
-def _thinned(curve: list[tuple[int, float]]) -> np.ndarray:
-    """Shorten a long curve to `_MOST_POINTS` points, each the mean of consecutive ones."""
-    return np.stack([part.mean(0) for part in np.array_split(np.array(curve), min(len(curve), _MOST_POINTS))])

@@ -1,25 +1,58 @@
 """Read the metrics, validations and starts that a run folder has logged."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from dstrain.errors import UserError
-from dstrain.runs.folder import open_run
-from dstrain.runs.jsonl import read_jsonl
+from dstrain.runs.folder import RunFolder, open_run
+from dstrain.runs.jsonl import last_record, read_jsonl, records
+
+_MOST_POINTS = 500
+
+
+@dataclass
+class Curve:
+    """One metric's values, summed over equal intervals of steps, so that a long run takes no more memory."""
+
+    last: float = 0.0
+    sums: dict[int, list[float]] = field(default_factory=dict)
+    """For each interval: the number of values, the sum of their steps, and their sum."""
+
+    def add(self, interval: int, step: int, value: float) -> None:
+        sums = self.sums.get(interval) or self.sums.setdefault(interval, [0, 0, 0])
+        sums[0] += 1
+        sums[1] += step
+        sums[2] += value
+        self.last = value
+
+    @property
+    def count(self) -> int:
+        return int(sum(count for count, _, _ in self.sums.values()))
+
+    @property
+    def total(self) -> float:
+        return sum(total for _, _, total in self.sums.values())
 
 
 @dataclass(frozen=True)
 class History:
-    """All that one run has logged."""
+    """What one run has logged."""
 
     name: str
     config: str
     """The run's config, as YAML text."""
-    steps: list[dict[str, Any]]
-    """The metrics of each training step."""
+    curves: dict[str, Curve]
+    """Each training metric and validation score, by name."""
+    steps: int
+    """The number of steps logged."""
+    tokens: int
+    """The number of tokens trained on."""
+    seconds: float
+    """The time spent in training steps, without start-up, validation or saving."""
     validations: list[dict[str, Any]]
     """The scores and generated samples of each validation."""
     starts: list[dict[str, Any]]
@@ -31,25 +64,19 @@ class History:
         return [start for start in self.starts if start["step"]]
 
     @property
-    def tokens(self) -> int:
-        """The number of tokens trained on."""
-        return sum(line["tokens"] for line in self.steps)
-
-    @property
-    def seconds(self) -> float:
-        """The time spent in training steps, without start-up, validation or saving."""
-        return sum(line["tokens"] / line["tokens_per_s"] for line in self.steps)
-
-    @property
     def scores(self) -> list[str]:
         """The names of the validation metrics."""
         names = dict.fromkeys(name for line in self.validations for name in line)
         return [name for name in names if name not in ("step", "samples")]
 
-    def curve(self, metric: str) -> list[tuple[int, float]]:
-        """Return a training or validation metric as (step, value) pairs."""
-        lines = self.validations if metric in self.scores else self.steps
-        return [(line["step"], line[metric]) for line in lines if line.get(metric) is not None]
+    def curve(self, metric: str) -> list[tuple[float, float]]:
+        """Return a training or validation metric as (step, value) pairs, each the mean of an interval."""
+        sums = self.curves.get(metric, Curve()).sums
+        return [(steps / count, total / count) for count, steps, total in sums.values()]
+
+    def last(self, metric: str) -> float | None:
+        """Return a metric's latest value, or None if it was never logged."""
+        return self.curves[metric].last if metric in self.curves else None
 
 
 def read_histories(runs: Sequence[str | Path]) -> list[History]:
@@ -62,6 +89,30 @@ def read_histories(runs: Sequence[str | Path]) -> list[History]:
     for path, folder in folders.items():
         if not folder.config.exists():
             raise UserError(f"{folder.path} has not begun to train, so there is nothing to report yet.")
-        journals = map(read_jsonl, (folder.metrics, folder.samples, folder.starts))
-        histories.append(History(str(path.relative_to(shared)), folder.config.read_text("utf-8"), *journals))
+        histories.append(_read_history(str(path.relative_to(shared)), folder))
     return histories
+
+
+def _read_history(name: str, folder: RunFolder) -> History:
+    validations, last_step = read_jsonl(folder.samples), last_record(folder.metrics).get("step", 1)
+    curves = _curves(map(_with_seconds, records(folder.metrics)), last_step) | _curves(validations, last_step)
+    tokens, seconds = curves.get("tokens", Curve()), curves.pop("seconds in step", Curve())
+    config, starts = folder.config.read_text("utf-8"), read_jsonl(folder.starts)
+    return History(name, config, curves, tokens.count, int(tokens.total), seconds.total, validations, starts)
+
+
+def _with_seconds(line: dict[str, Any]) -> dict[str, Any]:
+    if line.get("tokens") and line.get("tokens_per_s"):
+        line["seconds in step"] = line["tokens"] / line["tokens_per_s"]
+    return line
+
+
+def _curves(lines: Iterable[dict[str, Any]], last_step: int) -> dict[str, Curve]:
+    curves: dict[str, Curve] = defaultdict(Curve)
+    for line in lines:
+        step = line["step"]
+        interval = (step - 1) * _MOST_POINTS // max(last_step, 1)
+        for name, value in line.items():
+            if name != "step" and isinstance(value, (float, int)):
+                curves[name].add(interval, step, value)
+    return dict(curves)

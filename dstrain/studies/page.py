@@ -26,5 +26,5 @@ def page(histories: Sequence[History]) -> str:
 
 
 def _last_value(history: History, metric: str) -> str:
-    curve = history.curve(metric)
-    return f"{curve[-1][1]:.4g}" if curve else ""
+    value = history.last(metric)
+    return "" if value is None else f"{value:.4g}"

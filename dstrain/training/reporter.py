@@ -6,7 +6,7 @@ from datetime import datetime
 
 from dstrain.distributed.ranks import Ranks
 from dstrain.runs.folder import RunFolder
-from dstrain.runs.jsonl import JsonlWriter, Metrics, read_jsonl
+from dstrain.runs.jsonl import JsonlWriter, Metrics, records
 from dstrain.runs.loggers import Logger
 from dstrain.training.progress import Progress, printable
 from dstrain.training.validation import Validation
@@ -36,7 +36,7 @@ class MainReporter(Reporter):
     def __init__(self, folder: RunFolder, progress: Progress, loggers: Sequence[Logger]) -> None:
         self._folder, self._progress, self._loggers = folder, progress, loggers
         self._metrics, self._samples = JsonlWriter(folder.metrics), JsonlWriter(folder.samples)
-        first = next(iter(read_jsonl(folder.samples)), {})
+        first = next(records(folder.samples), {})
         self._baseline = {name: value for name, value in first.items() if value is not None}
 
     def start(self, done: int, ranks: Ranks) -> None:
