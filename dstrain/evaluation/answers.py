@@ -4,16 +4,17 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, ValidationError
 
 from dstrain.data.example import Example
 from dstrain.errors import UserError
 from dstrain.evaluation import metrics
 
-Likelihood = tuple[float, NonNegativeInt]
+Likelihood = tuple[FiniteFloat, NonNegativeInt]
 """A text's summed log-probability, and the number of tokens in that sum."""
+Variance = Annotated[FiniteFloat, Field(ge=0)]
 ELBO_ERROR = "elbo_stderr"
 
 
@@ -29,7 +30,7 @@ class Answer(BaseModel):
     """The text after each decoding step."""
     response_likelihood: Likelihood | None = None
     """The likelihood of the row's own response, for `loss`."""
-    response_elbo: tuple[float, NonNegativeInt, NonNegativeFloat | None] | None = None
+    response_elbo: tuple[FiniteFloat, NonNegativeInt, Variance | None] | None = None
     """For `elbo`: the bound on that likelihood, its number of tokens, and its variance if known."""
     choice_likelihoods: tuple[Likelihood, ...] = ()
     """The likelihood of each of the row's choices, for `accuracy` and `accuracy_norm`."""

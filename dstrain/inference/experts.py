@@ -18,7 +18,7 @@ from dstrain.experts.embedder import Embedder
 from dstrain.experts.library import Library
 from dstrain.experts.retrieval import Router
 from dstrain.experts.stored_model import PretrainedBase, StoredModel
-from dstrain.inference.model import Model, load_folder, method_of
+from dstrain.inference.model import Model, check_adapter, load_folder, method_of
 from dstrain.methods.base import Method, Request
 from dstrain.methods.registry import method_class
 from dstrain.models.adapters.swapping import AdapterSlot
@@ -125,6 +125,7 @@ class Experts:
             return load_folder(expert.name, self._device, self._dtype)
         network, slot = self._base
         expert.adapter.check_fit(network.model, expert.name)
+        check_adapter(expert.adapter, self._dtype, expert.name)
         slot.put(expert.adapter)
         return Model(self._method(expert, folder, network.architecture), network)
 

@@ -14,18 +14,21 @@ from dstrain.data.example import Example
 from dstrain.distributed.devices import check_device, choose_precision, usable_gpus
 from dstrain.distributed.memory import keeping_freed_memory
 from dstrain.errors import UserError
+from dstrain.evaluation.asking import generated, naming_the_row
 from dstrain.methods.base import Generation, Method, Request
 from dstrain.methods.diffusion.method import Diffusion
 from dstrain.methods.diffusion.passes import Denoiser
 from dstrain.methods.diffusion.sampling.writing import Gapped
 from dstrain.methods.registry import create_method, recorded_method, untuned_method
 from dstrain.models.adapters.bottleneck import Bottlenecks
-from dstrain.models.adapters.files import saved_adapter
+from dstrain.models.adapters.files import Adapter
+from dstrain.models.finite import check_tensors, checking_logits
 from dstrain.models.hf.architecture import Architecture, load_architecture
 from dstrain.models.hf.export_info import read_export_info
 from dstrain.models.hf.weight_files import open_weights
 from dstrain.models.meta_model import build_meta_model
 from dstrain.models.network import Network
+from dstrain.models.stored_weights import Additions, StoredWeights
 from dstrain.storage.tensors import DTYPES
 
 log = logging.getLogger(__name__)
@@ -103,15 +106,19 @@ class Model:
             several = [(prefix, length, suffix) for prefix, suffix in several]
         method = as_diffusion(self.method, "Infilling")
         settings = method.infill_decoding(several, decoding)
-        with keeping_freed_memory(self.network.device.type):
-            filled = method.infill(cast(Denoiser, self.network), several, settings, batch_tokens)
+        with keeping_freed_memory(self.network.device.type), checking_logits(self.network):
+
+            def fill(rows: slice) -> list[str]:
+                return method.infill(cast(Denoiser, self.network), several[rows], settings, batch_tokens)
+
+            filled = naming_the_row(fill, [f"text {row + 1}" for row in range(len(several))], method)
         return filled[0] if is_one else filled
 
     @torch.no_grad()
     def answer(self, request: Request) -> list[Generation]:
         """Run `Method.generate` on a `Request` without gradients, and return a `Generation` for each row."""
         with keeping_freed_memory(self.network.device.type):
-            return self.method.generate(self.network, request)
+            return generated(self.method, self.network, request)
 
 
 def as_diffusion(method: Method, purpose: str) -> Diffusion:
@@ -133,20 +140,48 @@ def placement(device: str | torch.device | None, precision: str) -> tuple[torch.
 def load_folder(name: str, device: torch.device, dtype: torch.dtype, check: Check | None = None) -> Model:
     """Load an exported folder, an adapter or a Hub model, with all its weights on `device`."""
     architecture = load_architecture(name)
-    info, method = read_export_info(architecture.folder), method_of(architecture)
+
+    def stored() -> StoredWeights:
+        return StoredWeights(open_weights(name), Additions.in_folder(architecture.folder, name))
+
+    return load_stored(architecture, stored, device, dtype, check)
+
+
+def load_stored(
+    architecture: Architecture,
+    stored: Callable[[], StoredWeights],
+    device: torch.device,
+    dtype: torch.dtype,
+    check: Check | None = None,
+) -> Model:
+    """Load the model that `architecture` describes. `stored` opens its weights, once `check` has passed."""
+    name, info, method = architecture.name, read_export_info(architecture.folder), method_of(architecture)
     if check:
         check(method)
-    files = open_weights(name)
-    saved = saved_adapter(architecture.folder, name)
-    if saved and info and info.base_fingerprint not in (None, files.fingerprint):
-        log.warning(f"The base model of the adapter {name} no longer has the weights that it was trained on.")
-    adapter = saved.config if isinstance(saved, Bottlenecks) else None  # LoRA is folded in
+    files, additions = stored()
+    if saved := additions.adapter:
+        check_adapter(saved, dtype, name)
+        if info and info.base_fingerprint not in (None, files.fingerprint):
+            log.warning(
+                f"The base model of the adapter {name} no longer has the weights that it was trained on."
+            )
     meta_model = build_meta_model(
-        architecture, files, method.heads, adapter=adapter, new_heads=False, prepare=method.prepare_network
+        architecture,
+        files,
+        method.heads,
+        adapter=saved.config if isinstance(saved, Bottlenecks) else None,  # LoRA is folded in
+        new_heads=False,
+        prepare=method.prepare_network,
+        additions=additions,
     )
     if info and info.kept_ids:
         meta_model.network.vocabulary.kept = torch.tensor(info.kept_ids)
     return Model(method, meta_model.replica(device, dtype))
+
+
+def check_adapter(adapter: Adapter, dtype: torch.dtype, name: str) -> None:
+    """Refuse an adapter whose own weights are not finite, before they are mixed with its base model's."""
+    check_tensors(adapter.tensors if isinstance(adapter, Bottlenecks) else adapter.factors, dtype, name)
 
 
 def method_of(architecture: Architecture) -> Method:

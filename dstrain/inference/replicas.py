@@ -25,8 +25,10 @@ from dstrain.evaluation.asking import ask
 from dstrain.experts.library import library_at
 from dstrain.inference.experts import Experts, Routing
 from dstrain.inference.model import Check, Model, load_folder, placement
+from dstrain.inference.run_loading import RunLoader
 from dstrain.methods.base import Request
-from dstrain.runs.export import loadable_model
+from dstrain.runs.export_origin import warn_if_out_of_date
+from dstrain.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -36,13 +38,19 @@ _ROWS_AT_ONCE = 256
 
 
 def load_model(
-    model: str | Path, device: torch.device, dtype: torch.dtype, check: Check | None = None
+    model: str | Path,
+    device: torch.device,
+    dtype: torch.dtype,
+    check: Check | None = None,
+    ranks: Ranks | None = None,
 ) -> Loaded:
-    """Load a library, a run's latest weights, an exported folder or a Hub model into this process."""
+    """Load a library, a run's latest weights, an exported folder or a Hub model. All `ranks` must call it."""
     if (library := library_at(model)).exists():
         return Experts(library, device, dtype)
-    with loadable_model(model) as folder:
-        return load_folder(folder, device, dtype, check)
+    if (folder := RunFolder(Path(model).expanduser())).is_run():
+        return RunLoader(folder, device, dtype, check, ranks).load()
+    warn_if_out_of_date(folder.path)
+    return load_folder(str(model), device, dtype, check)
 
 
 class Inference(Routing):
@@ -82,7 +90,7 @@ class Replicas:
             return self.model
         device = self.ranks.device if self.ranks else None
         check = self.check or (lambda method: method.decoding(self.inference.decoding))
-        return load_model(self.model, *placement(device, self.inference.precision), check)
+        return load_model(self.model, *placement(device, self.inference.precision), check, self.ranks)
 
     def expert_names(self) -> list[str]:
         """Return the library's experts as rank 0 found them, since a job may be adding more meanwhile."""

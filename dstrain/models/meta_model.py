@@ -12,12 +12,13 @@ from torch import nn
 from dstrain.config.adapter import AdapterConfig
 from dstrain.errors import UserError
 from dstrain.models.adapters.bottleneck import Bottlenecks, add_bottlenecks
-from dstrain.models.adapters.files import Adapter, saved_adapter
+from dstrain.models.adapters.files import Adapter
 from dstrain.models.adapters.lora import FoldedWeights, Lora, add_lora
 from dstrain.models.adapters.mask_offset import MASK_OFFSET, MASK_OFFSET_WEIGHT, MaskOffset
 from dstrain.models.causal import CausalNetwork
+from dstrain.models.finite import checked_cast
 from dstrain.models.hf.architecture import Architecture
-from dstrain.models.hf.export_format import HEADS_FILE, saved_heads
+from dstrain.models.hf.export_format import HEADS_FILE
 from dstrain.models.hf.positions import stretch_model
 from dstrain.models.hf.weight_files import WeightFiles
 from dstrain.models.hf.weight_names import match_weights
@@ -26,6 +27,7 @@ from dstrain.models.masked import MaskedNetwork
 from dstrain.models.meta_device import materialise, on_meta_device
 from dstrain.models.network import Network
 from dstrain.models.seq2seq import Seq2SeqNetwork
+from dstrain.models.stored_weights import Additions
 from dstrain.models.vocabulary import GrownWeights
 from dstrain.storage.tensors import Overlay, Renamed, TensorSource, read_whole
 
@@ -48,9 +50,14 @@ class MetaModel:
     """Under the names of `network.weights()`, and of any buffers that the model's files hold."""
 
     def replica(self, device: torch.device, dtype: torch.dtype) -> Network:
-        """Load all the weights into `network`, unsharded, and return it frozen and in eval mode."""
+        """Load all the weights into `network`, unsharded, and return it frozen and in eval mode.
+
+        A weight that is not finite in `dtype` raises `BrokenModel`.
+        """
+        model = self.network.architecture.name
         for name, parameter in self.network.weights().items():
-            materialise(parameter, read_whole(self.weights, name).to(device, dtype, copy=True))
+            values = read_whole(self.weights, name).to(device, copy=True)
+            materialise(parameter, checked_cast(values, dtype, name.removeprefix("model."), model))
         return self.network.to(device).eval().requires_grad_(False)
 
 
@@ -64,6 +71,7 @@ def build_meta_model(
     adapter: AdapterConfig | None = None,
     new_heads: bool = True,
     prepare: Callable[[Network], None] = lambda network: None,
+    additions: Additions | None = None,
 ) -> MetaModel:
     """Build the network on the meta device, and work out where each of its starting weights comes from.
 
@@ -77,7 +85,10 @@ def build_meta_model(
             a saved LoRA adapter is folded into the weights.
         new_heads: Whether heads that the folder lacks start from random weights. Otherwise that is an error.
         prepare: Changes the network before it has weights, as `Method.prepare_network` does.
+        additions: The saved adapter and heads. By default those in the model's folder.
     """
+    if additions is None:
+        additions = Additions.in_folder(architecture.folder, architecture.name) if files else Additions()
     network_class = NETWORKS[architecture.family]
     network_class.check(architecture)
     # The model is matched to its files at their sizes, and enlarged after that.
@@ -92,7 +103,7 @@ def build_meta_model(
             dtype=torch.float32,
             trust_remote_code=False,
         )
-        heads = nn.ModuleDict({**make_heads(), **_mask_offset(architecture, model, adapter)})
+        heads = nn.ModuleDict({**make_heads(), **_mask_offset(architecture, model, adapter, additions.heads)})
     model.tie_weights()
 
     model_weights: TensorSource
@@ -103,12 +114,12 @@ def build_meta_model(
         model_weights = Renamed(files, {f"model.{name}": key for name, key in keys.items()})
     if "max_position_embeddings" in stored:
         model_weights = stretch_model(model, model_weights, architecture)
-    if saved := saved_adapter(architecture.folder, architecture.name) if files else None:
+    if saved := additions.adapter:
         saved.check_fit(model, architecture.name)
     model_weights = _adapted(model, model_weights, adapter, saved, seed)
     network = network_class(architecture, model, dict(heads.items()))
 
-    head_weights = _head_weights(heads, architecture, files is not None, seed, new_heads)
+    head_weights = _head_weights(heads, architecture, additions.heads, seed, new_heads)
     weights: TensorSource = Overlay(model_weights, head_weights)
     network.grow_vocabulary(architecture.config.vocab_size)
     prepare(network)
@@ -138,12 +149,11 @@ def _adapted(
 
 
 def _mask_offset(
-    architecture: Architecture, model: Any, adapter: AdapterConfig | None
+    architecture: Architecture, model: Any, adapter: AdapterConfig | None, saved: TensorSource | None
 ) -> dict[str, nn.Module]:
     """Return the head that trains a causal diffusion model's mask token beside a new or a saved adapter."""
     if architecture.family != "causal" or not (diffusion := architecture.diffusion):
         return {}
-    saved = saved_heads(architecture.folder)
     if not (adapter or (saved and MASK_OFFSET_WEIGHT in saved.shapes)):
         return {}
     return {MASK_OFFSET: MaskOffset(diffusion.mask_token_id, model.get_input_embeddings().embedding_dim)}
@@ -159,13 +169,12 @@ def _with_dropout(config: Any, dropout: float | None) -> Any:
 
 
 def _head_weights(
-    heads: nn.Module, architecture: Architecture, pretrained: bool, seed: int, new: bool
+    heads: nn.Module, architecture: Architecture, saved: TensorSource | None, seed: int, new: bool
 ) -> TensorSource:
     """Return the heads' weights: those of an earlier export if they fit, or else random ones if `new`."""
     fresh = InitialWeights(heads, reset_parameters, seed, "heads.")
     if not fresh.shapes:
         return fresh
-    saved = saved_heads(architecture.folder) if pretrained else None
     if saved and saved.shapes == fresh.shapes:
         return saved
     if not new:

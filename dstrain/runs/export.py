@@ -1,39 +1,45 @@
 """Export a sharded checkpoint as a Hugging Face model or an adapter, in one process, a tensor at a time."""
 
 import logging
+import math
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from dstrain.checkpoint.manifest import Manifest
-from dstrain.checkpoint.shards import Checkpoint
+from dstrain.checkpoint.shards import Checkpoint, shard_range
 from dstrain.config.adapter import AdapterConfig
 from dstrain.config.schema import Config, ModelConfig
 from dstrain.errors import UserError, explaining_os_error
 from dstrain.methods.learned import write_learned
 from dstrain.methods.registry import create_method
+from dstrain.models.adapters.bottleneck import Bottlenecks
 from dstrain.models.adapters.files import write_adapter
 from dstrain.models.adapters.lora import FoldedWeights, Lora, without_lora
 from dstrain.models.adapters.mask_offset import MASK_OFFSET_WEIGHT, FoldedMaskOffset
+from dstrain.models.finite import RoundedWeights
 from dstrain.models.hf.architecture import Architecture, load_architecture
 from dstrain.models.hf.export_format import SHARD_BYTES, write_export
-from dstrain.models.hf.export_info import ExportInfo
-from dstrain.models.hf.hub import resolve_base_model
+from dstrain.models.hf.export_info import EXPORT_INFO, ExportInfo
+from dstrain.models.hf.hub import ADAPTER_CONFIG, ModelName, resolve_base_model
 from dstrain.models.hf.model_card import short_name
-from dstrain.models.hf.weight_files import WeightFiles
+from dstrain.models.hf.weight_files import WeightFiles, open_weights
 from dstrain.models.meta_model import MetaModel
+from dstrain.models.stored_weights import Additions, StoredWeights, UnwrittenFiles
 from dstrain.models.vocabulary import RestoredWeights
 from dstrain.runs.base_model import base_files, base_meta_model
-from dstrain.runs.export_origin import checkpoint_fingerprint, export_is_current
+from dstrain.runs.export_origin import checkpoint_fingerprint, export_is_current, warn_if_out_of_date
 from dstrain.runs.folder import RunFolder
 from dstrain.runs.record import KEPT_IDS, RunRecord, method_state
 from dstrain.runs.recovery import intact_checkpoint
 from dstrain.storage import atomic
-from dstrain.storage.tensors import DTYPES, Overlay, TensorSource
+from dstrain.storage.tensors import DTYPES, Overlay, Renamed, TensorSource, strip_prefix
 
 log = logging.getLogger(__name__)
 
@@ -60,36 +66,122 @@ def export_checkpoint(
         base: Where the base model is now. By default, where the run's config says.
         merge: Whether to fold a LoRA adapter into the base model's weights.
     """
-    record, extras = RunRecord.model_validate(checkpoint.manifest.run), checkpoint.extras()
-    config, kept = Config.parse(record.config), extras[KEPT_IDS].numpy()
-    base, adapter = base or config.model, config.model.adapter
-    architecture = load_architecture(str(folder.architecture))
-    info = _export_info(record, config, checkpoint.manifest, kept)
-    weights: TensorSource = checkpoint.source()
-    if record.needs_base or MASK_OFFSET_WEIGHT in weights.shapes or _has_other_blocks(config, architecture):
-        method = create_method(config.method, architecture, record.max_length)
-        if files := _same_base(base, record) if record.needs_base else None:
-            architecture.stored_sizes.update(_smaller_sizes(base, architecture))
-        meta_model = base_meta_model(config, method, files)
-        weights, model = _completed(weights, meta_model, kept), meta_model.network.model
-    info.diffusion = architecture.diffusion
-    # peft would put the adapter on the base model's own positions.
-    is_stretched = (
-        adapter and adapter.kind == "lora" and "max_position_embeddings" in architecture.stored_sizes
-    )
-
+    export = Export.of(folder, checkpoint, dtype=dtype, base=base, merge=merge)
     with atomic.writing(target) as partial:
+        export.write(partial, shard_bytes)
+
+
+class LoneAdapter(NamedTuple):
+    """An adapter that is exported without its base model."""
+
+    config: AdapterConfig
+    base: ModelName
+    model: Any
+    """The transformers model that it adapts, on the meta device."""
+
+
+@dataclass(frozen=True)
+class Export:
+    """What a checkpoint's export holds. Its weights are read from the shards on demand."""
+
+    architecture: Architecture
+    info: ExportInfo
+    weights: TensorSource
+    """Under a network's names, and already rounded to `dtype`."""
+    dtype: torch.dtype
+    method_state: dict[str, torch.Tensor]
+    adapter: LoneAdapter | None = None
+
+    @classmethod
+    def of(
+        cls,
+        folder: RunFolder,
+        checkpoint: Checkpoint,
+        *,
+        dtype: str | None = None,
+        base: ModelConfig | None = None,
+        merge: bool = False,
+    ) -> "Export":
+        """Work out the export of a checkpoint. The arguments are those of `export_checkpoint`."""
+        weights, extras = _opened(checkpoint), checkpoint.extras()
+        record = RunRecord.model_validate(checkpoint.manifest.run)
+        config, kept = Config.parse(record.config), extras[KEPT_IDS].numpy()
+        base, adapter = base or config.model, config.model.adapter
+        architecture = load_architecture(str(folder.architecture))
+        info = _export_info(record, config, checkpoint.manifest, kept)
+        if (
+            record.needs_base
+            or MASK_OFFSET_WEIGHT in weights.shapes
+            or _has_other_blocks(config, architecture)
+        ):
+            method = create_method(config.method, architecture, record.max_length)
+            if files := _same_base(base, record) if record.needs_base else None:
+                architecture.stored_sizes.update(_smaller_sizes(base, architecture))
+            meta_model = base_meta_model(config, method, files)
+            weights, model = _completed(weights, meta_model, kept), meta_model.network.model
+        info.diffusion = architecture.diffusion
+        # peft would put the adapter on the base model's own positions.
+        is_stretched = (
+            adapter and adapter.kind == "lora" and "max_position_embeddings" in architecture.stored_sizes
+        )
+
         if adapter and record.base and not (merge or is_stretched):
-            name, stored = resolve_base_model(base.name, base.revision), DTYPES[dtype or "fp32"]
+            alone = LoneAdapter(adapter, resolve_base_model(base.name, base.revision), model)
             info.resized = {key: getattr(architecture.config, key) for key in architecture.stored_sizes}
-            write_adapter(partial, architecture, model, weights, adapter, name, info, stored)
         else:
-            whole = _folded(weights, adapter, model) if adapter else weights
-            if info.diffusion and MASK_OFFSET_WEIGHT in whole.shapes:
-                whole = FoldedMaskOffset(whole, model, info.diffusion.mask_token_id)
+            alone, weights = None, _folded(weights, adapter, model) if adapter else weights
+            if info.diffusion and MASK_OFFSET_WEIGHT in weights.shapes:
+                weights = FoldedMaskOffset(weights, model, info.diffusion.mask_token_id)
                 architecture.config.tie_word_embeddings = False
-            write_export(partial, architecture, whole, info, DTYPES[dtype or record.precision], shard_bytes)
-        write_learned(partial, method_state(extras))
+        stored = DTYPES[dtype or ("fp32" if alone else record.precision)]
+        weights = RoundedWeights(weights, stored, str(folder.path))
+        return cls(architecture, info, weights, stored, method_state(extras), alone)
+
+    def write(self, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
+        """Write the whole export to the new `folder`."""
+        if self.adapter:
+            config, base, model = self.adapter
+            write_adapter(folder, self.architecture, model, self.weights, config, base, self.info, self.dtype)
+        else:
+            write_export(folder, self.architecture, self.weights, self.info, self.dtype, shard_bytes)
+        write_learned(folder, self.method_state)
+
+    def write_description(self, folder: Path) -> None:
+        """Write into `folder` all that loading reads besides the weights, which `stored` gives."""
+        (folder / EXPORT_INFO).write_text(self.info.model_dump_json(), encoding="utf-8")
+        if self.adapter:
+            name, revision = self.adapter.base
+            atomic.write_json(
+                folder / ADAPTER_CONFIG, {"base_model_name_or_path": name, "revision": revision}
+            )
+            self.architecture.tokenizer.save(folder)
+        else:
+            self.architecture.config.dtype = self.dtype
+            self.architecture.save(folder)
+        write_learned(folder, self.method_state)
+
+    def stored(self) -> StoredWeights:
+        """Return the weights as the export's files would give them."""
+        names = {name: name for name in self.weights.shapes if name.startswith("heads.")}
+        heads = Renamed(self.weights, names) if names else None
+        if not self.adapter:
+            return StoredWeights(UnwrittenFiles(strip_prefix("model.", self.weights)), Additions(heads=heads))
+        config, base, model = self.adapter
+        adapter = (
+            Lora.from_weights(self.weights, config)
+            if config.kind == "lora"
+            else Bottlenecks.from_weights(self.weights, model, config)
+        )
+        return StoredWeights(open_weights(*base), Additions(adapter, heads))
+
+
+def _opened(checkpoint: Checkpoint) -> TensorSource:
+    """Return the checkpoint's weights with every shard open, since an open file outlasts its deletion."""
+    weights, ranks = checkpoint.source(), checkpoint.manifest.ranks
+    size, name = max((math.prod(shape), name) for name, shape in weights.shapes.items())
+    for start, stop in (shard_range(size, rank, ranks) for rank in range(ranks)):
+        weights.read(name, start, min(start + 1, stop))
+    return weights
 
 
 def _export_info(record: RunRecord, config: Config, manifest: Manifest, kept: np.ndarray) -> ExportInfo:
@@ -157,7 +249,7 @@ def _folded(weights: TensorSource, adapter: AdapterConfig, model: Any) -> Tensor
 
 @contextmanager
 def loadable_model(model: str | Path) -> Iterator[str]:
-    """Yield a name or path from which `model` can be loaded, exporting it first if it is a run folder.
+    """Yield a name or path that has the files of `model`, exporting it first if it is a run folder.
 
     A run gives its `model` folder if that is current. Otherwise its latest intact checkpoint is
     exported to a temporary folder, which lasts only for the block. Anything else is yielded unchanged.
@@ -175,11 +267,3 @@ def loadable_model(model: str | Path) -> Iterator[str]:
             with explaining_os_error(f"Cannot export to {target}"):
                 export_checkpoint(folder, checkpoint, target)
             yield str(target)
-
-
-def warn_if_out_of_date(export: Path) -> None:
-    """Warn if `export` is the `model` folder of a run whose latest checkpoint has other weights."""
-    run = RunFolder(export.resolve().parent)
-    with suppress(UserError):  # the export loads, whatever state its run is in
-        if export.resolve() == run.model and export.exists() and run.is_run() and not export_is_current(run):
-            log.warning(f"{export} is not from its run's latest checkpoint. For that one, give {run.path}.")

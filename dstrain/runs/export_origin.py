@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import logging
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,11 @@ import xxhash
 from safetensors import SafetensorError
 
 from dstrain.checkpoint.manifest import Damage, Manifest, find_damage, read_manifest
+from dstrain.errors import UserError
 from dstrain.models.hf.export_info import ExportInfo, read_export_info
 from dstrain.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 _COMPARED_ELEMENTS = 1024
 
@@ -50,6 +55,14 @@ def is_export_of(folder: RunFolder, manifest: Manifest) -> bool:
     if "compile" in manifest.run["config"]["train"] or info.step < manifest.step:
         return False
     return info.step > manifest.step or not _weights_differ(folder.model, folder.checkpoint(manifest.step))
+
+
+def warn_if_out_of_date(export: Path) -> None:
+    """Warn if `export` is the `model` folder of a run whose latest checkpoint has other weights."""
+    run = RunFolder(export.resolve().parent)
+    with suppress(UserError):  # the export loads, whatever state its run is in
+        if export.resolve() == run.model and export.exists() and run.is_run() and not export_is_current(run):
+            log.warning(f"{export} is not from its run's latest checkpoint. For that one, give {run.path}.")
 
 
 def _fingerprint(checksums: Mapping[str, str], method: dict[str, Any]) -> str:
