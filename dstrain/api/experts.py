@@ -9,7 +9,7 @@ from dstrain.config.experts import KEYS, QUERIES
 from dstrain.data.reading import read_examples
 from dstrain.errors import UserError
 from dstrain.experts.embedder import Embedder
-from dstrain.experts.library import Expert, Library, library_at, open_library
+from dstrain.experts.library import Expert, library_at, open_library
 from dstrain.experts.retrieval import Router, key_text, sample
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,7 @@ def add_expert(
     keys: int = KEYS,
     base: str | None = None,
     embedder: str | None = None,
+    replace: bool = False,
 ) -> Expert:
     """Copy a trained model or adapter into a library of experts. The library is created if it is missing.
 
@@ -38,6 +39,7 @@ def add_expert(
         base: For a new library, its base model. By default the one that `model` was tuned from.
         embedder: For a new library, the sentence-transformers model that embeds keys and queries. By default
             all-MiniLM-L6-v2.
+        replace: Take the place of an expert of that name, such as a copy from before the run was retrained.
 
     Returns:
         The library's `Expert` record of the new expert.
@@ -56,7 +58,10 @@ def add_expert(
     if keys < 1:
         raise UserError(f"--keys is {keys}, but an expert needs at least 1.")
     examples = list(read_examples(as_source(data), need_response=False, purpose="train"))
-    name = _checked_name(name, {example.task for example in examples}, place)
+    name = _checked_name(name, {example.task for example in examples})
+    place.recover()
+    if place.has(name) and not replace:
+        raise place.taken(name)
     with loadable_model(model) as folder:
         stored = StoredModel.named(folder)
         pretrained = base_for_library(place, stored, base)
@@ -69,20 +74,18 @@ def add_expert(
         vectors = embed([key_text(examples[row]) for row in sample(len(examples), keys)])
         embed.join(place, pretrained.base, str(model))
         expert = Expert(name=name, kind=stored.kind, keys=len(vectors))
-        with place.admitting(expert, vectors) as target:
+        with place.admitting(expert, vectors, replace=replace) as target:
             stored.copy_to(target, pretrained.base)
     return expert
 
 
-def _checked_name(name: str | None, tasks: set[str | None], library: Library) -> str:
+def _checked_name(name: str | None, tasks: set[str | None]) -> str:
     if name is None and len(tasks) == 1:
         [name] = tasks
     if not (name and name.strip()):
         raise UserError("The rows of --data do not name one task, so give the expert a --name.")
     if name != name.encode(errors="replace").decode():
         raise UserError(f"The name {name!a} is not valid Unicode text.")
-    if library.has(name):
-        raise library.taken(name)
     return name
 
 

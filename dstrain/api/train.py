@@ -55,11 +55,13 @@ def train_experts(
     *,
     ranks: int | None = None,
     index: int | None = None,
+    stride: int | None = None,
     accept_changes: bool = False,
 ) -> LibraryOutcome:
     """Train the experts that the library in the config's `output` folder lacks, one for each task.
 
-    Finished experts are skipped, and an interrupted one resumes. This needs the `retrieval` extra.
+    Finished experts are skipped, and an interrupted one resumes. One that was trained on other tokens or with
+    other settings is refused. This needs the `retrieval` extra.
 
     Args:
         config: A YAML file, a bundled recipe's name, or a dict of the same settings.
@@ -67,8 +69,10 @@ def train_experts(
         ranks: The number of local processes to start. By default one for each GPU, or one without a GPU.
             Under a launcher, leave it out.
         index: Train only the config's expert with this index, from 0, as a task of a Slurm job array does.
-        accept_changes: Resume an expert although the config or the data has changed since its last
-            checkpoint.
+        stride: With `index`, also train every `stride`-th expert after that one, so that a job array of
+            `stride` tasks covers them all.
+        accept_changes: Make again the experts that are out of date, and resume an unfinished one although the
+            config or the data has changed since its last checkpoint.
 
     Returns:
         A `LibraryOutcome`, with the names of the experts that were trained, skipped and left unfinished.
@@ -81,5 +85,7 @@ def train_experts(
     with reporting_errors_once():
         values = load_config(config, overrides).anchored().model_dump(mode="json")
         require("retrieval", "A library of experts")
-    arguments = {"config": values, "index": index, "accept_changes": accept_changes}
+        if stride is not None and (index is None or stride < 1):
+            raise UserError("--stride must be at least 1, and needs an --index to count from.")
+    arguments = {"config": values, "index": index, "stride": stride, "accept_changes": accept_changes}
     return LibraryOutcome(**run_job(Job("dstrain.experts.trainer:train_on_rank", arguments), ranks))

@@ -30,7 +30,13 @@ def train(
     index: Annotated[
         int | None, Option(min=0, help="Train only the config's expert of this number, from 0.")
     ] = None,
-    accept_changes: options.AcceptChanges = False,
+    stride: Annotated[
+        int | None, Option(min=1, metavar="N", help="With --index, also train every Nth expert after it.")
+    ] = None,
+    accept_changes: Annotated[
+        bool,
+        Option("--accept-changes", help="Remake out-of-date experts, and continue a changed unfinished one."),
+    ] = False,
 ) -> None:
     """Train an expert for each task into the config's output folder, or continue an unfinished library."""
     from dstrain.api.train import train_experts
@@ -38,7 +44,7 @@ def train(
 
     with exiting_on_signal():
         outcome = train_experts(
-            config, overrides or (), ranks=ranks, index=index, accept_changes=accept_changes
+            config, overrides or (), ranks=ranks, index=index, stride=stride, accept_changes=accept_changes
         )
     if is_main_process():
         counts = len(outcome.trained), len(outcome.skipped), len(outcome.unfinished)
@@ -83,13 +89,16 @@ def add(
     keys: Annotated[int, Option(min=1, help="How many of the prompts become keys.")] = KEYS,
     base: Annotated[str | None, Option(help="For a new library.  [default: the model's own base]")] = None,
     embedder: Annotated[str | None, Option(help="For a new library.  [default: all-MiniLM-L6-v2]")] = None,
+    replace: Annotated[bool, Option("--replace", help="Take the place of an expert of that name.")] = False,
 ) -> None:
     """Copy a finished model or adapter into a library, which is made if there is none."""
     from dstrain.api.experts import add_expert
     from dstrain.experts.library import library_at
 
     source = options.source(data, data_options)
-    expert = add_expert(library, model, source, name=name, keys=keys, base=base, embedder=embedder)
+    expert = add_expert(
+        library, model, source, name=name, keys=keys, base=base, embedder=embedder, replace=replace
+    )
     print(library_at(library).folder(expert.name))
 
 

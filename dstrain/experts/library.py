@@ -1,8 +1,8 @@
 """The on-disk layout of a library of experts, and the operations that read and change it.
 
 A library holds `library.json`, a model folder for each expert under `experts/`, and the experts' run folders
-under `runs/`. It has no index for concurrent writers to race for: an expert's folder appears by one rename
-and is never changed afterwards.
+under `runs/`. It has no index for concurrent writers to race for: an expert's folder appears whole, by a
+rename, and so does one that replaces it.
 """
 
 import errno
@@ -28,7 +28,7 @@ from dstrain.runs.folder import RunFolder
 from dstrain.runs.lock import live_holder
 from dstrain.storage import atomic
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Kind = Literal["bottleneck", "lora", "full"]
 Stored = TypeVar("Stored", bound=BaseModel)
@@ -76,6 +76,8 @@ class Expert(BaseModel):
     """The number of training examples, or None for an expert that `experts add` copied in."""
     data: str | None = None
     """The fingerprint of the training examples, or None for an expert that `experts add` copied in."""
+    key_texts: str | None = None
+    """The fingerprint of the texts that the keys embed, for a trained expert. Version 1 lacks it."""
 
 
 class ExpertExists(UserError):
@@ -144,6 +146,10 @@ class Library:
             self.path.mkdir(parents=True, exist_ok=True)
             atomic.create_json(self.path / LIBRARY_MARKER, manifest.model_dump())
 
+    def recover(self) -> None:
+        """Clear what killed writers left, and put back an expert whose replacement never arrived."""
+        atomic.remove_abandoned(self.path / "experts")
+
     def check_place(self) -> None:
         """Refuse to make a library of a folder that holds something else."""
         names = ("run.json", "config.json", "adapter_config.json", "experts", "runs")
@@ -160,34 +166,39 @@ class Library:
             )
 
     @contextmanager
-    def admitting(self, expert: Expert, keys: np.ndarray, scratch: Path | None = None) -> Iterator[Path]:
+    def admitting(
+        self, expert: Expert, keys: np.ndarray, scratch: Path | None = None, replace: bool = False
+    ) -> Iterator[Path]:
         """Add an expert atomically: yield a path at which the caller must create the model's folder.
 
         If the block succeeds, the keys and the description are written there and the folder is renamed into
-        the library. If the name has been taken by then, `ExpertExists` is raised. `scratch` is where the
-        folder is built, by default beside the other experts; it must be on the same file system.
+        the library. If the name has been taken by then, `ExpertExists` is raised, unless `replace` is set.
+        `scratch` is where the folder is built, by default beside the other experts; it must be on the same
+        file system.
         """
         folder = self.folder(expert.name)
-        partial = atomic.partial_path((scratch or folder.parent) / folder.name)
         try:
             folder.parent.mkdir(exist_ok=True)
-            yield partial
-            (partial / _KEYS).write_bytes(save({"keys": keys}))
-            atomic.write_json(partial / _ABOUT, expert.model_dump())
-            for written in [*partial.iterdir(), partial]:
-                atomic.sync(written)
-            partial.rename(folder)  # which never replaces a folder that has files
-            atomic.sync(folder.parent)
+            self.recover()
+            with atomic.drafting((scratch or folder.parent) / folder.name) as partial:
+                yield partial
+                _describe(partial, expert, keys)
+                (atomic.publish if replace else _publish_new)(partial, folder)
         except OSError as error:
             if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
                 raise self.taken(expert.name) from None
             raise DstrainError(f"Cannot write to the library {self.path}: {error.strerror}.") from None
-        finally:
-            atomic.remove(partial)
+
+    def replace_keys(self, expert: Expert, keys: np.ndarray) -> None:
+        """Give an expert new retrieval keys and a new description, and leave its weights alone."""
+        with explaining_os_error(f"Cannot write to the library {self.path}"):
+            _describe(self.folder(expert.name), expert, keys)
 
     def taken(self, name: str) -> ExpertExists:
         """Return, without raising it, the error that says the library already has the expert `name`."""
-        return ExpertExists(f"{self.path} already has an expert {name!r}. Remove it, or choose another name.")
+        return ExpertExists(
+            f"{self.path} already has an expert {name!r}. Pass --replace, or choose another name."
+        )
 
     def remove(self, *names: str) -> None:
         """Delete experts and their runs. If one is unknown or still in training, none is deleted.
@@ -229,6 +240,20 @@ def _folder_name(name: str) -> str:
     """Make a safe folder name of any text. A digest separates names that would otherwise collide."""
     readable = re.sub(r"[^A-Za-z0-9]+", "_", name)[:48].strip("_") or "expert"
     return f"{readable}-{xxhash.xxh3_64_hexdigest(name.encode(errors='surrogatepass'))[:12]}"
+
+
+def _describe(folder: Path, expert: Expert, keys: np.ndarray) -> None:
+    """Write the keys and then the description, so that no description vouches for keys that are not there."""
+    with atomic.writing(folder / _KEYS) as partial:
+        partial.write_bytes(save({"keys": keys}))
+    atomic.write_json(folder / _ABOUT, expert.model_dump())
+
+
+def _publish_new(partial: Path, folder: Path) -> None:
+    for written in [*partial.iterdir(), partial]:
+        atomic.sync(written)
+    partial.rename(folder)  # which never replaces a folder that has files
+    atomic.sync(folder.parent)
 
 
 def _read(path: Path, form: type[Stored]) -> Stored:

@@ -132,7 +132,7 @@ class Merger:
         kept = sorted({token for ids in trimmed for token in ids or ()}) if all(trimmed) else None
         parts = [(expert.name, weight) for expert, weight in zip(self.experts, weights, strict=True)]
         return ExportInfo.model_validate(
-            values | {"step": 0, "training": None, "kept_ids": kept, "merged_from": parts}
+            values | {"step": 0, "checkpoint": None, "training": None, "kept_ids": kept, "merged_from": parts}
         )
 
 

@@ -1,9 +1,11 @@
 """Divide a config's data among the experts. It is read and tokenised once for all of them."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import xxhash
 
 from dstrain.config.experts import ExpertsConfig
 from dstrain.config.schema import Config
@@ -11,7 +13,9 @@ from dstrain.data.corpus import Corpus, Portion
 from dstrain.data.order import ExampleOrder
 from dstrain.data.sampling import capped
 from dstrain.errors import UserError, did_you_mean
-from dstrain.experts.library import BaseRecord, Library, library_at
+from dstrain.experts.changes import stale_error, weight_changes
+from dstrain.experts.library import BaseRecord, Expert, Library, library_at
+from dstrain.experts.retrieval import key_text, sample
 from dstrain.methods.base import Method
 from dstrain.models.hf.hub import resolve_base_model
 from dstrain.runs.base_model import base_files
@@ -38,6 +42,53 @@ class ExpertSpecs:
         if unknown := [name for name in self.names if name not in self._train]:
             hint = did_you_mean(unknown[0], self._train)
             raise UserError(f"experts.only: the data has no rows for {unknown[0]!r}. {hint}")
+
+    def pending(
+        self, accept_changes: bool, *, among: Sequence[str] | None = None, fetch: bool = True
+    ) -> list[str]:
+        """Return the names of the experts still to make: those that the library lacks or has out of date.
+
+        Args:
+            accept_changes: Without it, an expert that is out of date raises `UserError`.
+            among: The names to consider. By default all of `names`.
+            fetch: Also refuse another base model than the library's, which needs its weight files.
+        """
+        names = self.names if among is None else among
+        if fetch and self.library.exists():
+            self.library.check_base(self.base().fingerprint, self.whole.config.model.name)
+        changes = {name: self.changes(name) for name in filter(self.library.has, names)}
+        stale = {name: own for name, own in changes.items() if own}
+        if stale and not accept_changes:
+            raise stale_error(self.library, stale)
+        return [name for name in names if name in stale or name not in changes]
+
+    def changes(self, name: str) -> list[str]:
+        """Describe how the library's expert differs from the config's. One that was added never does."""
+        made = self.library.expert(name)
+        if made.data is None:
+            return []
+        if changes := weight_changes(self.library, name, self.spec(name)):
+            return changes
+        wanted, _ = self.described(name)
+        if made.keys != wanted.keys:
+            return [f"experts.keys: {made.keys} -> {wanted.keys}"]
+        return [] if made.key_texts in (None, wanted.key_texts) else ["the prompts of its retrieval keys"]
+
+    def described(self, name: str) -> tuple[Expert, list[str]]:
+        """Return the library's description of the config's expert, and the texts that its keys embed."""
+        spec = self.spec(name)
+        train, adapter = spec.train, spec.config.model.adapter
+        places = sample(len(train), self.settings.keys, spec.config.data.seed)
+        texts = [key_text(train.example(place)) for place in places]
+        expert = Expert(
+            name=name,
+            kind=adapter.kind if adapter else "full",
+            keys=len(texts),
+            examples=len(train),
+            data=train.fingerprint,
+            key_texts=xxhash.xxh3_128_hexdigest(ascii(texts).encode()),
+        )
+        return expert, texts
 
     def base(self) -> BaseRecord:
         """Return the identity of the base model. This fetches its weight files, for their fingerprint."""

@@ -6,14 +6,17 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+
 from dstrain.checkpoint.shards import Checkpoint
 from dstrain.config.schema import Config
 from dstrain.distributed.ranks import Ranks
 from dstrain.errors import UserError
+from dstrain.experts.changes import record_changes, weight_changes
+from dstrain.experts.earlier_runs import has_kept_checkpoints, saved_records, start_over
 from dstrain.experts.embedder import Embedder
 from dstrain.experts.library import Expert, ExpertExists
 from dstrain.experts.outcome import LibraryOutcome
-from dstrain.experts.retrieval import key_text, sample
 from dstrain.experts.specs import ExpertSpecs
 from dstrain.runs.export import export_checkpoint
 from dstrain.runs.lock import RunLocked
@@ -27,7 +30,11 @@ log = logging.getLogger(__name__)
 
 
 def train_on_rank(
-    ranks: Ranks, config: dict[str, Any], index: int | None = None, accept_changes: bool = False
+    ranks: Ranks,
+    config: dict[str, Any],
+    index: int | None = None,
+    accept_changes: bool = False,
+    stride: int | None = None,
 ) -> dict[str, Any]:
     """Train the config's missing experts as one rank, and return the `LibraryOutcome` as a dict.
 
@@ -37,7 +44,8 @@ def train_on_rank(
         ranks: This process's view of the job's ranks.
         config: The config, as JSON values.
         index: Train only the expert at this position in `ExpertSpecs.names`, as a job array's task does.
-        accept_changes: Continue an expert's run although its config or data has changed.
+        accept_changes: Make out-of-date experts again, and continue a run whose config or data has changed.
+        stride: With `index`, also train every `stride`-th expert after that one.
     """
     with requeueing(ranks):
         settings = Config.parse(config)
@@ -47,9 +55,10 @@ def train_on_rank(
             raise UserError(
                 f"--index is {index}, but the config's experts are numbered 0 to {len(names) - 1}."
             )
+        own = names if index is None else names[index :: stride or len(names)]
         library_trainer = LibraryTrainer(specs, ranks)
         with ranks.watchdog.expecting_progress(settings.train.timeout_minutes + START_UP_MINUTES):
-            outcome = library_trainer.fill(names if index is None else [names[index]], accept_changes)
+            outcome = library_trainer.fill(own, accept_changes)
     if outcome.signal:
         requeue(ranks)
     return asdict(outcome)
@@ -69,8 +78,8 @@ class LibraryTrainer:
         """Train the experts `names`, but for those that are finished or that another job is training."""
         outcome, ranks = LibraryOutcome(str(self.library.path)), self.ranks
         ranks.connect(self.specs.whole.config.train.timeout_minutes)
-        outcome.skipped = ranks.from_main(lambda: self._open(names))
-        pending = [name for name in names if name not in outcome.skipped]
+        pending = ranks.from_main(lambda: self._open(names, accept_changes))
+        outcome.skipped = [name for name in names if name not in pending]
         for number, name in enumerate(pending, 1):
             if outcome.signal:
                 outcome.unfinished.append(name)
@@ -78,7 +87,7 @@ class LibraryTrainer:
             log.info(f"Expert {number} of {len(pending)}: {name!r}")
             ranks.watchdog.progress()
             try:
-                run = ExpertTrainer(name, self).run(accept_changes)
+                run = ExpertTrainer(name, self, accept_changes).run(accept_changes)
             except ExpertExists:
                 log.info("Another job has finished it in the meantime.")
                 outcome.skipped.append(name)
@@ -92,45 +101,61 @@ class LibraryTrainer:
             self.train_module.engine.close()
         return outcome
 
-    def _open(self, names: Sequence[str]) -> list[str]:
-        """Create the library or check it. Returns the names that it already has."""
-        base, model = self.specs.base(), self.specs.whole.config.model.name
-        if self.library.exists():
-            self.library.check_base(base.fingerprint, model)
-        if finished := list(filter(self.library.has, names)):
-            log.info(f"The library already has {len(finished)} of the {len(names)} experts.")
-            self._mention_other_data(finished)
-        if len(finished) < len(names):
-            self.embedder = Embedder.of(self.library, self.specs.settings.embedder)
-            self.embedder.join(self.library, base, model)
-        return finished
+    def _open(self, names: Sequence[str], accept_changes: bool) -> list[str]:
+        """Create the library or check it, and renew retrieval keys. Returns the names that need training."""
+        specs, library = self.specs, self.library
+        library.recover()
+        pending, named = specs.pending(accept_changes, among=names), specs.settings.embedder
+        if finished := len(names) - len(pending):
+            log.info(f"The library already has {finished} of the {len(names)} experts.")
+        if pending or named not in (None, library.manifest.embedder.name):
+            self.embedder = Embedder.of(library, named)
+            self.embedder.join(library, specs.base(), specs.whole.config.model.name)
+        for name in list(filter(library.has, pending)):
+            if not weight_changes(library, name, specs.spec(name)):
+                log.info(f"The expert {name!r} keeps its weights, and gets new retrieval keys.")
+                library.replace_keys(*self.with_keys(name))
+                pending.remove(name)
+        return pending
 
-    def _mention_other_data(self, finished: list[str]) -> None:
-        def differs(name: str) -> bool:
-            return self.library.expert(name).data not in (None, self.specs.spec(name).train.fingerprint)
-
-        if stale := list(filter(differs, finished)):
-            log.warning(
-                f"{len(stale)} of them, such as {stale[0]!r}, learnt from other examples than this config "
-                "gives. To train one anew, first take it out with `dstrain experts remove`."
-            )
+    def with_keys(self, name: str) -> tuple[Expert, np.ndarray]:
+        """Return the description of the config's expert, and its retrieval keys. For rank 0."""
+        assert self.embedder
+        expert, texts = self.specs.described(name)
+        return expert, self.embedder(texts)
 
 
 class ExpertTrainer(Trainer):
     """The `Trainer` of one expert. It uses the `LibraryTrainer`'s engine, and exports into the library."""
 
-    def __init__(self, name: str, library_trainer: LibraryTrainer) -> None:
+    def __init__(self, name: str, library_trainer: LibraryTrainer, accept_changes: bool) -> None:
         spec = library_trainer.specs.spec(name)
         super().__init__(spec.config, library_trainer.ranks, spec, library_trainer.meta_model)
         self.name, self.library_trainer, self.library = name, library_trainer, library_trainer.library
+        self._accept_changes, self._replaces = accept_changes, False
 
     @contextmanager
     def locked_folder(self) -> Iterator[None]:
         """Claim the run folder, and raise `ExpertExists` if another job has since finished the expert."""
         with super().locked_folder():
-            if self.ranks.from_main(lambda: self.library.has(self.name)):
+            if not self.ranks.from_main(self._claim):
                 raise self.library.taken(self.name)
             yield
+
+    def _claim(self) -> bool:
+        """Return whether the expert is still to be made, and if so clear a run that cannot lead to it."""
+        specs = self.library_trainer.specs
+        if not specs.pending(self._accept_changes, among=[self.name], fetch=False):
+            return False
+        self._replaces = self.library.has(self.name)
+        if self._replaces:
+            log.info("Making it again:" + "".join(f"\n  {change}" for change in specs.changes(self.name)))
+        if self._accept_changes and (records := saved_records(self.folder)):
+            step = max(records)
+            cannot_go_on = self._replaces or step >= self.record.steps
+            if cannot_go_on and record_changes(records[step], self.record):
+                start_over(self.folder)
+        return True
 
     @contextmanager
     def loaded_module(self, checkpoint: Checkpoint | None) -> Iterator[TrainModule]:
@@ -145,25 +170,20 @@ class ExpertTrainer(Trainer):
         yield library_trainer.train_module
 
     def export(self, step: int) -> None:
-        """Add the checkpoint of `step` to the library with its retrieval keys.
+        """Put the checkpoint of `step` into the library with its retrieval keys.
 
-        The run's checkpoints are then deleted, unless `checkpoint.keep_every` or `keep_best` is set.
+        The run's checkpoints are then deleted, unless `checkpoint.keep_every` or `keep_best` is set, or was
+        when one of them was saved.
         """
-        config, train, folder = self.config, self.spec.train, self.folder
-        places = sample(len(train), self.library_trainer.specs.settings.keys, config.data.seed)
-        assert self.library_trainer.embedder
-        keys = self.library_trainer.embedder([key_text(train.example(place)) for place in places])
-        kind = config.model.adapter.kind if config.model.adapter else "full"
-        expert = Expert(
-            name=self.name, kind=kind, keys=len(keys), examples=len(train), data=train.fingerprint
-        )
+        config, folder = self.config, self.folder
+        expert, keys = self.library_trainer.with_keys(self.name)
         checkpoint = Checkpoint.open(folder.checkpoint(step))
         atomic.remove_partials(folder.path)
         try:
-            with self.library.admitting(expert, keys, scratch=folder.path) as target:
+            with self.library.admitting(expert, keys, folder.path, replace=self._replaces) as target:
                 export_checkpoint(folder, checkpoint, target, base=config.model)
         except ExpertExists:  # raised here, on rank 0 alone, it would break the ranks' lockstep
             log.warning(f"An expert {self.name!r} was added meanwhile, so this one stays in {folder.path}.")
             return
-        if not (config.checkpoint.keep_every or config.checkpoint.keep_best):
+        if not (config.checkpoint.keep_every or config.checkpoint.keep_best or has_kept_checkpoints(folder)):
             atomic.discard(folder.checkpoints)  # three times the expert's size, for hundreds of experts

@@ -1,3 +1,4 @@
+import shutil
 from functools import cache
 
 import pytest
@@ -29,3 +30,9 @@ def library(configure):
     return cache(
         lambda kind="bottleneck", family="t5": open_library(fill_here(configure(kind, family)).library)
     )
+
+
+@pytest.fixture
+def copy(library, tmp_path):
+    """A filled one, to change."""
+    return open_library(shutil.copytree(library().path, tmp_path / "library"))

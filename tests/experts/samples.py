@@ -49,11 +49,10 @@ def library_config(output, model, data, embedder, *overrides):
     return load_config(values, overrides)
 
 
-def fill_here(config, *overrides):
+def fill_here(config, *overrides, **options):
+    values = load_config(config, overrides).model_dump(mode="json")
     with mock.patch.dict(os.environ):
-        return LibraryOutcome(
-            **train_on_rank(only_rank(), load_config(config, overrides).model_dump(mode="json"))
-        )
+        return LibraryOutcome(**train_on_rank(only_rank(), values, **options))
 
 
 def on_each_rank(ranks, configs):

@@ -1,7 +1,9 @@
 """Adding to a library, and taking from it."""
 
 import json
-import shutil
+import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,15 +14,10 @@ import torch
 
 import dstrain
 from dstrain.errors import UserError
-from dstrain.experts.library import Expert, ExpertExists, library_at, open_library
+from dstrain.experts.library import FORMAT_VERSION, Expert, ExpertExists, library_at, open_library
 from tests import tiny
 from tests.experts.samples import ANIMALS, COLOURS, NUMBERS, contents, save_embedder
 from tests.tiny_lms import load_stock
-
-
-@pytest.fixture
-def copy(library, tmp_path):
-    return open_library(shutil.copytree(library().path, tmp_path / "library"))
 
 
 @pytest.fixture
@@ -95,9 +92,33 @@ def test_of_writers_at_once_one_gets_each_name(library, tmp_path):
     assert len(list(shared.path.glob("experts/*"))) == len(winners) == 2
 
 
+KILLED_WRITER = """
+import os, pathlib, sys, numpy
+from dstrain.experts.library import Expert, open_library
+from dstrain.storage import atomic
+library, merged, name = open_library(sys.argv[1]), pathlib.Path(sys.argv[2]), sys.argv[3]
+expert, keys = Expert(name=name, kind="lora", keys=1), numpy.ones((1, 2))
+with atomic.writing(merged) as merge, library.admitting(expert, keys, replace=True) as folder:
+    merge.mkdir()
+    folder.mkdir()
+    os.replace = lambda old, new: os.kill(os.getpid(), 9) if os.path.isdir(old) else os.rename(old, new)
+"""
+
+
+def test_what_a_killed_add_or_merge_left_is_cleared_and_the_old_expert_put_back(copy, prompts, tmp_path):
+    before, merged = contents(copy.folder(ANIMALS)), tmp_path / "merged"
+    killed = subprocess.run([sys.executable, "-c", KILLED_WRITER, copy.path, merged, ANIMALS])
+    assert killed.returncode == -signal.SIGKILL
+    assert len(list(tmp_path.rglob(".*.p*"))) == 3
+    dstrain.add_expert(copy.path, copy.folder(NUMBERS), prompts, name="zoo")
+    dstrain.merge([NUMBERS, "zoo"], merged, library=copy.path)
+    assert list(tmp_path.rglob(".*.p*")) == []
+    assert contents(copy.folder(ANIMALS)) == before
+
+
 def test_a_newer_or_damaged_library_is_named(copy):
     marker = copy.path / "library.json"
-    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"format_version": 2}))
+    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"format_version": FORMAT_VERSION + 1}))
     with pytest.raises(UserError, match="newer dstrain"):
         open_library(copy.path)
     (copy.folder(ANIMALS) / "keys.safetensors").write_bytes(b"cut")

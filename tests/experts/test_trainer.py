@@ -74,6 +74,20 @@ def test_finished_experts_are_skipped_and_a_broken_one_goes_on(library, configur
     assert {path.parent for path in growing.path.rglob("expert.json")} == set(growing.path.glob("experts/*"))
 
 
+def test_a_stride_gives_several_experts_to_one_task(configure):
+    config = configure("bottleneck", "t5", "train.steps=1")
+    assert fill_here(config, index=0).trained == [COLOURS]
+    first, second = (fill_here(config, index=index, stride=2) for index in (0, 1))
+    assert (first.skipped, first.trained, second.skipped, second.trained) == (
+        [COLOURS],
+        [NUMBERS],
+        [],
+        [ANIMALS],
+    )
+    with pytest.raises(UserError, match="needs an --index"):
+        dstrain.train_experts(config, stride=2)
+
+
 def test_data_set_experts_are_grouped_by_a_field_and_capped(configure, tmp_path):
     rows = [row | {"set": "pets" if row["task"] == ANIMALS else "rest"} for row in rows_of(*TASKS)]
     file = tiny.write_rows(tmp_path / "rows.jsonl", rows)
