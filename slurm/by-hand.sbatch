@@ -10,10 +10,10 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-# Load modules and activate dstrain's environment here.
+# Load modules and activate dstrain's environment here. Under --export=NONE, set HF_HOME and the like too.
 
 export DSTRAIN_SIGNAL_LEAD=300 # as in --signal
 export TRITON_CACHE_DIR="$(mktemp -u /tmp/dstrain-triton-XXXXXXXXXX)"
 
 trap : TERM # stay while the ranks save
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=1 dstrain train "$@"
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=1 --export=ALL dstrain train "$@"

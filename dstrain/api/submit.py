@@ -10,6 +10,8 @@ from dstrain.config.experts import ExpertsConfig
 from dstrain.config.loading import ConfigSource, dump_config, load_config
 from dstrain.config.schema import Config
 from dstrain.errors import UserError
+from dstrain.scheduler.arrays import is_too_large, largest_array
+from dstrain.scheduler.checks import check_request
 from dstrain.scheduler.sbatch import BatchJob, require_sbatch, submit_job
 from dstrain.scheduler.site import Site
 
@@ -42,7 +44,7 @@ def submit(
     """Queue a training run on Slurm. The job saves before each time limit, and requeues itself.
 
     The job gets a copy of the config, so later edits to the file do not affect it. A config with an `experts`
-    section becomes a job array, with a task for each unfinished expert.
+    section becomes a job array, with a task for each unfinished expert, or as many as Slurm allows.
 
     Args:
         config: A YAML file, a bundled recipe's name, or a dict of the same settings.
@@ -70,6 +72,7 @@ def submit(
     output = Path(frozen.output)
     arguments = ("train", "--accept-changes") if accept_changes else ("train",)
     job = BatchJob(site, output.name, _log_folder(site, output / "slurm"), arguments, dump_config(frozen))
+    check_request(job, is_library=bool(experts or frozen.experts))
     if not dry_run:
         require_sbatch()
     if experts or frozen.experts:
@@ -79,7 +82,8 @@ def submit(
         only = (frozen.experts or ExpertsConfig()).model_copy(update={"only": tuple(names)})
         text = dump_config(frozen.model_copy(update={"experts": only}))
         job = replace(job, arguments=("experts", *arguments), config=text)
-        job = replace(job, array=len(names), max_parallel=max_parallel, planned_host_bytes=host_bytes)
+        job = replace(job, experts=len(names), max_parallel=max_parallel, planned_host_bytes=host_bytes)
+        job = replace(job, array=min(len(names), largest_array()))
     elif max_parallel:
         raise UserError("--max-parallel is for the job array of a config with an `experts` section.")
     elif check:
@@ -117,6 +121,7 @@ def submit_command(
             log.info(f"`dstrain {arguments[0]}` is one process, so the job asks for one task on one node.")
         site = site.for_one_process()
     job = BatchJob(site, f"dstrain-{arguments[0]}", _log_folder(site, Path("slurm-logs")), tuple(arguments))
+    check_request(job)
     if not dry_run:
         require_sbatch()
     return _hand_over(job, dry_run)
@@ -130,19 +135,28 @@ def _hand_over(job: BatchJob, dry_run: bool) -> Submission:
     if dry_run:
         log.info(f"Nothing was queued. To pass this script to sbatch yourself, first create {job.folder}.")
         return Submission(job.script())
+    queued, job_id = _submit_within_limits(job)
+    if job.planned_mem and not queued.planned_mem:
+        log.warning(
+            f"Slurm refused --mem={job.planned_mem}, which the plan asks for, so the job has the cluster's "
+            "default. If that is less, the job may be killed: use more nodes, or pass --mem."
+        )
+    if (tasks := queued.array or 1) < queued.experts:
+        log.info(f"Slurm takes no larger array, so the {queued.experts} experts share {tasks} of its tasks.")
+    return Submission(queued.script(), job_id, queued.log(job_id))
+
+
+def _submit_within_limits(job: BatchJob) -> tuple[BatchJob, str]:
+    """Submit `job`, with less while Slurm refuses what dstrain chose. Returns it as queued, and its id."""
     try:
-        job_id = submit_job(job)
+        return job, submit_job(job)
     except UserError as refusal:
         # Some clusters do not count memory, or give it out by the GPU, and refuse any request for it.
-        if not (job.planned_mem and re.search(r"(?i)\bmem|node configuration", str(refusal))):
-            raise
-        asked, job = job.planned_mem, replace(job, planned_host_bytes=None)
-        job_id = submit_job(job)
-        log.warning(
-            f"Slurm refused --mem={asked}, which the plan asks for, so the job has the cluster's default. "
-            "If that is less, the job may be killed: use more nodes, or pass --mem."
-        )
-    return Submission(job.script(), job_id, job.log(job_id))
+        if job.planned_mem and re.search(r"(?i)\bmem|node configuration", str(refusal)):
+            return _submit_within_limits(replace(job, planned_host_bytes=None))
+        if job.array and is_too_large(str(refusal)):
+            return _submit_within_limits(replace(job, array=job.array // 2))
+        raise
 
 
 def _pending_experts(

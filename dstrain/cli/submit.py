@@ -61,6 +61,9 @@ def submit(
         int | None, Option(min=1, help="Seconds from that signal to the time limit.  [default: 300]")
     ] = None,
     max_requeues: Annotated[int | None, Option(min=0, help="[default: 20]")] = None,
+    max_retries: Annotated[
+        int | None, Option(min=0, help="Requeues in a row after a lost rank or node.  [default: 3]")
+    ] = None,
     max_parallel: Annotated[
         int | None, Option(min=1, help="For a library: the most experts in training at once.")
     ] = None,

@@ -11,14 +11,16 @@ from pathlib import Path
 
 from dstrain.config.shipped import shipped_folder
 from dstrain.distributed import slurm
-from dstrain.errors import DstrainError, UserError, explaining_os_error
-from dstrain.scheduler.preemption import LEAD_VARIABLE, MAX_REQUEUES_VARIABLE
+from dstrain.errors import DstrainError, RankLost, UserError, explaining_os_error
+from dstrain.scheduler.environment import carried_variables, submitting_environment
+from dstrain.scheduler.options import option_values
+from dstrain.scheduler.preemption import LEAD_VARIABLE, SCRIPT_REQUEUES_VARIABLE
 from dstrain.scheduler.site import Site
 from dstrain.storage import atomic
 
-_CLIENT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 _STRAGGLER_SECONDS = 120
 _MEMORY_MARGIN = 1.25
+_RESUMING_COMMANDS = ("prepare", "generate", "evaluate")
 
 
 @dataclass(frozen=True)
@@ -33,16 +35,15 @@ class BatchJob:
     arguments: tuple[str, ...]
     """The command-line arguments after `dstrain`."""
     config: str | None = None
-    """A training job's config as YAML text, which the script saves and passes as the last argument.
-
-    Only such a job asks for the time-limit signal, and so requeues itself.
-    """
+    """A training job's config as YAML text, which the script saves and passes as the last argument."""
     array: int | None = None
     """The number of tasks, for a job array. Each task gets its number as --index."""
     max_parallel: int | None = None
     """The most tasks of the array that may run at once."""
     planned_host_bytes: int | None = None
     """The estimated host memory that each node needs. A cluster's default allocation is often less."""
+    experts: int = 0
+    """The number of experts to train. If the array has fewer tasks, each trains several."""
 
     def __post_init__(self) -> None:
         for path in map(str, (self.folder, Path.cwd())):
@@ -58,37 +59,56 @@ class BatchJob:
             return None
         return f"{math.ceil(_MEMORY_MARGIN * self.planned_host_bytes / 2**30)}G"
 
+    @property
+    def resumes(self) -> bool:
+        """Whether the command goes on from where it was stopped. Only such a job requeues itself."""
+        return self.config is not None or self.arguments[0] in _RESUMING_COMMANDS
+
     def log(self, job: str) -> Path:
         """Return the log file of the job whose id is `job`. For an array, a glob of its tasks' logs."""
         return self.folder / (f"{job}_*.log" if self.array else f"{job}.log")
 
     def options(self) -> list[str]:
         """Return the job's sbatch options, with the user's own last so that they take precedence."""
-        site = self.site
-        gpus = f"{site.gpu_type}:{site.gpus}" if site.gpu_type else site.gpus
+        site, own = self.site, option_values(self.site.sbatch)
         throttle = f"%{self.max_parallel}" if self.max_parallel else ""
         values = {
             "job-name": site.job_name or re.sub(r"[^\w.-]+", "_", self.name),
             "array": f"0-{self.array - 1}{throttle}" if self.array else None,
             "nodes": site.nodes,
             "ntasks-per-node": site.tasks,
-            # Per node, not per task: NCCL's fastest paths need a rank to see its neighbours' GPUs.
-            "gpus-per-node": gpus if site.gpus and not site.has_own_gpu_request else None,
-            "cpus-per-task": site.cpus,
+            "gpus-per-node": self._gpus_per_node(),
+            "cpus-per-task": None if "--cpus-per-gpu" in own else site.cpus,  # Slurm refuses both
             "mem": site.mem or self.planned_mem,
             **{name: getattr(site, name) for name in ("time", "partition", "account", "qos", "constraint")},
             "chdir": Path.cwd(),
             "output": f"{str(self.folder).replace('%', '%%')}/{'%A_%a' if self.array else '%j'}.log",
             "open-mode": "append",
-            "signal": f"{site.signal}@{site.lead}" if self.config else None,
+            "signal": f"{site.signal}@{site.lead}" if self.resumes else None,
         }
         ours = [f"--{name}={value}" for name, value in values.items() if value is not None]
-        return [*ours, "--requeue", *site.sbatch]
+        # --ntasks-per-node already gives each GPU one task, and Slurm refuses both.
+        return [*ours, "--requeue", *(option for option in site.sbatch if option != "--ntasks-per-gpu=1")]
+
+    def _gpus_per_node(self) -> str | None:
+        """Ask by the node, not by the task: NCCL's fastest paths need a rank to see its neighbours' GPUs."""
+        site, request = self.site, self.site.gpu_request
+        if request is None:
+            return (
+                (f"{site.gpu_type}:{site.gpus}" if site.gpu_type else str(site.gpus)) if site.gpus else None
+            )
+        if request.option == "--gpus" and site.nodes > 1:  # alone, it lets Slurm spread the GPUs unevenly
+            return re.sub(r"\d+$", str(site.gpus), request.value)
+        return None
 
     def script(self) -> str:
         """Return the text of the job script."""
         parts = {
             "directives": [f"#SBATCH {_directive(option)}" for option in self.options()],
+            "limits": self._limits(),
+            "carried": [
+                f"export {name}={shlex.quote(value)}" for name, value in carried_variables(self.site)
+            ],
             "setup": list(self.site.setup),
             "frozen_config": self._frozen_config(),
             "environment": self._environment(),
@@ -101,6 +121,13 @@ class BatchJob:
             return text and text + field[2]
 
         return re.sub(r"\{\{(\w+)\}\}(\n?)", fill, template)  # in one pass, so users' braces stay
+
+    def _limits(self) -> list[str]:
+        return [
+            f"max_requeues={self.site.max_requeues if self.resumes else 0}",
+            f"max_retries={self.site.max_retries}",
+            f'failures_file={shlex.quote(str(self.folder))}/"$job.failures"',
+        ]
 
     def _frozen_config(self) -> list[str]:
         """Return the script's lines that write the embedded config to `<job id>.yaml` at each start."""
@@ -115,10 +142,10 @@ class BatchJob:
         ]
 
     def _environment(self) -> list[str]:
-        lines = [] if self.site.gpus or self.site.has_own_gpu_request else ["export CUDA_VISIBLE_DEVICES="]
-        if self.config:
-            lines.append(f"export {LEAD_VARIABLE}={self.site.lead}")
-            lines.append(f"export {MAX_REQUEUES_VARIABLE}={self.site.max_requeues}")
+        lines = [] if self.site.gpus else ["export CUDA_VISIBLE_DEVICES="]
+        if self.resumes:
+            lines.append(f"export {LEAD_VARIABLE}={self.site.lead} {SCRIPT_REQUEUES_VARIABLE}=1")
+            lines.append(f"export {RankLost.EXIT_CODE_VARIABLE}={os.EX_TEMPFAIL}")
         return lines
 
     def _command(self) -> str:
@@ -126,11 +153,10 @@ class BatchJob:
         srun = ["srun", f"--cpus-per-task={self.site.cpus}", "--kill-on-bad-exit=1", "--export=ALL"]
         srun += [f"--wait={_STRAGGLER_SECONDS}"] if self.config else []
         program = self.site.program or shlex.join([sys.executable, "-m", "dstrain"])
-        config = ' --index "$SLURM_ARRAY_TASK_ID"' if self.array else ""
-        config += ' "$config"' if self.config else ""
-        return (
-            f"{shlex.join([*srun, *self.site.srun])} \\\n    {program} {shlex.join(self.arguments)}{config}"
-        )
+        rest = ' --index "$SLURM_ARRAY_TASK_ID"' if self.array else ""
+        rest += f" --stride {self.array}" if self.array and self.array < self.experts else ""
+        rest += ' "$config"' if self.config else ""
+        return f"{shlex.join([*srun, *self.site.srun])} \\\n    {program} {shlex.join(self.arguments)}{rest}"
 
 
 def _directive(option: str) -> str:
@@ -160,7 +186,7 @@ def submit_job(job: BatchJob) -> str:
     try:
         # As arguments too, since variables such as SBATCH_PARTITION outrank the script's own lines.
         command = ["sbatch", "--parsable", *job.options(), str(script)]
-        answer = slurm.run_command(*command, environment=_submitting_environment())
+        answer = slurm.run_command(*command, environment=submitting_environment(job.site))
     except DstrainError as error:
         script.unlink()
         raise UserError(f"Slurm did not take the job: {error}") from None
@@ -171,14 +197,3 @@ def submit_job(job: BatchJob) -> str:
         raise DstrainError(f"sbatch answered '{answer}', which is not a job id. See squeue for the job.")
     script.rename(job.folder / f"{job_id}.sbatch")
     return job_id
-
-
-def _submitting_environment() -> dict[str, str]:
-    """Return sbatch's environment, without an enclosing job's variables, which would mislead the new srun."""
-    if "SLURM_JOB_ID" not in os.environ:
-        return dict(os.environ)
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name in _CLIENT_VARIABLES or not name.startswith(("SLURM_", "PMI_", "PMIX_"))
-    }

@@ -1,8 +1,10 @@
 """Load a Slurm job's resources and options, from a cluster's site file and the flags that override it."""
 
+import math
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -12,10 +14,19 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 from dstrain.config.base import Names, Settings, as_list
 from dstrain.config.loading import read_yaml
 from dstrain.errors import UserError
+from dstrain.scheduler.options import GpuRequest, option_values, split_option
 from dstrain.scheduler.preemption import MAX_REQUEUES
 
 _USUAL_LEAD_SECONDS = 300
 _LISTS = ("sbatch", "srun", "setup")
+_NO_LIMIT = ("infinite", "unlimited")
+_FIELDS_OF_OPTIONS = {
+    "--nodes": "nodes",
+    "--ntasks-per-node": "tasks_per_node",
+    "--cpus-per-task": "cpus_per_task",
+    "--time": "time",
+}
+"""The sbatch options that other values are derived from. Given under `sbatch`, each sets its field."""
 
 
 def seconds_of(time: str) -> int:
@@ -25,6 +36,8 @@ def seconds_of(time: str) -> int:
         >>> [seconds_of(time) for time in ("90", "1:30", "12:00:00", "2-12")]
         [5400, 90, 43200, 216000]
     """
+    if time.lower() in _NO_LIMIT:
+        return 0
     match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)
     if not match:
         raise ValueError(f"'{time}' is not a time limit. Write 90 (minutes), 12:00:00 or 2-00:00:00.")
@@ -87,15 +100,31 @@ class Site(Settings):
     signal: Annotated[Literal["USR1", "USR2"], BeforeValidator(_signal_name)] = "USR2"
     signal_lead: Annotated[int, Field(gt=0, lt=2**16)] | None = None
     max_requeues: NonNegativeInt = MAX_REQUEUES
+    max_retries: NonNegativeInt = 3
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_options_as_fields(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        fields, others = {}, []
+        for option in as_list(values.get("sbatch")):
+            name, value = split_option(_one_option(option)) if isinstance(option, str) else ("", "")
+            if name in _FIELDS_OF_OPTIONS and (name == "--time" or value.isdecimal()):
+                fields[_FIELDS_OF_OPTIONS[name]] = value
+            else:
+                others.append(option)
+        return {**values, **fields, "sbatch": others} if fields else values
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if self.gpus and self.tasks != self.gpus:
+        gpus = self.gpus_per_node if self.has_own_gpu_request else self.gpus
+        if gpus and self.tasks_per_node not in (None, gpus):
             raise ValueError(
-                f"{self.tasks} tasks a node cannot share {self.gpus} GPUs: each GPU takes one rank. "
+                f"{self.tasks_per_node} tasks a node cannot share {gpus} GPUs: each GPU takes one rank. "
                 "Leave --tasks-per-node out, or pass --gpus-per-node 0 for a job on CPUs."
             )
-        if any(option.startswith(("--output", "-o")) for option in self.sbatch):
+        if "--output" in option_values(self.sbatch):
             raise ValueError("submit names the log itself. Choose its folder with --log-dir.")
         if self.signal_lead and 0 < self._seconds <= self.signal_lead:
             raise ValueError(
@@ -106,13 +135,27 @@ class Site(Settings):
 
     @property
     def gpus(self) -> int:
-        """The number of GPUs on each node, which is 1 by default."""
+        """The number of GPUs on each node, however they were asked for. It is 1 by default."""
+        if request := self.gpu_request:
+            return request.per_node(self.nodes, self._stated_tasks or 1)
+        if "--ntasks-per-gpu=1" in self.sbatch and self.gpus_per_node is None:
+            return self._stated_tasks or 1
         return 1 if self.gpus_per_node is None else self.gpus_per_node
 
     @property
+    def gpu_request(self) -> GpuRequest | None:
+        """The request for GPUs in the `sbatch` options or an SBATCH_* variable, if there is one."""
+        return GpuRequest.of(self.sbatch, use_variables=self.gpus_per_node is None and not self.gpu_type)
+
+    @property
     def has_own_gpu_request(self) -> bool:
-        """Whether the `sbatch` options ask for GPUs. Some clusters accept only forms like --gres=gpu:8."""
-        return any(re.match(r"--gres=.*gpu|--gpus|-G", option) for option in self.sbatch)
+        """Whether there is a `gpu_request`. Some clusters accept only forms like --gres=gpu:8."""
+        return self.gpu_request is not None
+
+    @property
+    def inherits_gpu_request(self) -> bool:
+        """Whether the `gpu_request` comes from an SBATCH_* variable."""
+        return self.gpu_request != GpuRequest.of(self.sbatch, use_variables=False)
 
     @property
     def has_memory_request(self) -> bool:
@@ -124,12 +167,20 @@ class Site(Settings):
     @property
     def tasks(self) -> int:
         """The number of tasks, and so of ranks, on each node."""
-        return self.tasks_per_node or self.gpus or 1
+        is_per_task = self.gpu_request and self.gpu_request.is_per_task
+        return self._stated_tasks or (1 if is_per_task else self.gpus) or 1
+
+    @property
+    def _stated_tasks(self) -> int | None:
+        in_all = option_values(self.sbatch).get("--ntasks", "")
+        shared_out = math.ceil(int(in_all) / self.nodes) if in_all.isdecimal() else None
+        return self.tasks_per_node or self.gpus_per_node or shared_out
 
     @property
     def cpus(self) -> int:
         """The number of CPUs for each task."""
-        return self.cpus_per_task or (4 if self.gpus else 1)
+        per_gpu = option_values(self.sbatch).get("--cpus-per-gpu", "")
+        return self.cpus_per_task or (int(per_gpu) if per_gpu.isdecimal() else 4 if self.gpus else 1)
 
     @property
     def lead(self) -> int:
@@ -142,12 +193,19 @@ class Site(Settings):
     @property
     def _seconds(self) -> int:
         """The time limit, or 0 if there is none or the partition sets it."""
-        return seconds_of(self.time) if self.time else 0
+        with suppress(ValueError):  # sbatch will refuse a malformed variable
+            return seconds_of(self.time or os.environ.get("SBATCH_TIMELIMIT", "0"))
+        return 0
 
     def for_one_process(self) -> Self:
-        """Return a copy for a single task on one node, with one GPU only if `gpus_per_node` asks."""
+        """Return a copy for a single task on one node, with one GPU only if any were asked for."""
         gpus = min(1, self.gpus_per_node or 0)
-        return self.model_copy(update={"nodes": 1, "tasks_per_node": 1, "gpus_per_node": gpus})
+        sbatch = tuple(option for option in self.sbatch if split_option(option)[0] != "--ntasks")
+        if request := self.gpu_request:
+            sbatch = tuple(map(request.cut_to_one, sbatch))
+        return self.model_copy(
+            update={"nodes": 1, "tasks_per_node": 1, "gpus_per_node": gpus, "sbatch": sbatch}
+        )
 
 
 def load_site(path: str | Path | None, flags: Mapping[str, Any]) -> Site:

@@ -22,13 +22,24 @@ def plan(moment, action, rank=1):
     return {"TEST_FAULT": json.dumps([moment, action, rank])}
 
 
+def schedule(*faults):
+    """The environment for a `(moment, action, rank)` in each start of a Slurm job. Rank None is any rank."""
+    return {"TEST_FAULTS": json.dumps(faults)}
+
+
 def reach(moment, rank):
-    when, action, victim = json.loads(os.environ.get("TEST_FAULT", "[null, null, null]"))
-    if (when, victim) != (moment, rank):
+    scheduled = json.loads(os.environ.get("TEST_FAULTS", "[]"))[
+        int(os.environ.get("SLURM_RESTART_COUNT", 0)) :
+    ]
+    when, action, victim = json.loads(os.environ.get("TEST_FAULT", "null")) or [*scheduled, [None] * 3][0]
+    if when != moment or victim not in (rank, None):
         return
     if action == "raise":
         raise ValueError("a planted bug")
     if action == "hang":
+        time.sleep(3600)
+    elif action == "hold":  # for longer than any job could wait
+        Path("paused").touch()
         time.sleep(3600)
     elif action == "pause":
         _pause()

@@ -1,9 +1,14 @@
-"""A real Slurm of two nodes, on the loopback interface of a network namespace."""
+"""A real Slurm of two nodes, on the loopback interface of a network namespace.
+
+Each node has two pretended GPUs, which Slurm hands out like real ones. Jobs in `urgent` pre-empt those in
+`spare`, after a grace time.
+"""
 
 import os
 import re
 import shutil
 import subprocess
+import sys
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,12 +32,19 @@ SelectTypeParameters=CR_CPU
 KillWait=120
 MessageTimeout=60
 MinJobAge=3600
+MaxArraySize=2
+GresTypes=gpu
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+ReturnToService=2
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
-NodeName=n[1-2] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[17001-17002] CPUs=8
-PartitionName=main Nodes=ALL Default=YES
+NodeName=n[1-2] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[17001-17002] CPUs=8 Gres=gpu:fake:2
+PartitionName=main Nodes=ALL Default=YES PreemptMode=OFF
+PartitionName=spare Nodes=ALL PreemptMode=REQUEUE GraceTime=300
+PartitionName=urgent Nodes=ALL PreemptMode=OFF PriorityTier=2
 """
-_OVER = {"COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL"}
+_OVER = {"COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED"}
 
 
 def find(program):
@@ -81,12 +93,41 @@ class Slurm:
         wait_for(lambda: self.is_over(job_id))
         return self.job(job_id)
 
+    def submit(self, *arguments, **environment):
+        """Run `dstrain submit`, and return the job's id and its log."""
+        printed = self.ask(sys.executable, "-m", "dstrain", "submit", *arguments, **environment)
+        job_id, log = re.fullmatch(r"Submitted job (\d+)\nLog: (.*)", printed).groups()
+        return job_id, Path(log)
+
+    def wait_for_pause(self, job_id, log):
+        wait_for(lambda: Path("paused").exists() or self.is_over(job_id))
+        assert Path("paused").exists(), log.read_text()
+        Path("paused").unlink()
+
+    def preempt(self):
+        """Take both nodes from the jobs in `spare`, for a moment."""
+        words = ["--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true"]
+        return self.ask("sbatch", "--parsable", *words)
+
+    def reach_time_limit(self, job_id):
+        """Move the job's limit into the past. Slurm looks at limits every 30 seconds."""
+        self.ask("scontrol", "update", f"JobId={job_id}", "EndTime=now")
+
+    def fail_node(self, name, job_id):
+        """Declare a node down until the job has left its other one. Its tasks get no time to save."""
+        self.ask("scontrol", "update", f"NodeName={name}", "State=DOWN", "Reason=test")
+        wait_for(lambda: self.job(job_id)["JobState"] not in ("RUNNING", "COMPLETING"))
+        self.ask("scontrol", "update", f"NodeName={name}", "State=RESUME")
+
 
 @contextmanager
 def running_slurm(folder, network):
     slurm = Slurm(folder, network)
     (folder / "slurm.conf").write_text(_CONFIG.format(folder=folder))
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # or slurmd would want systemd
+    (folder / "gres.conf").write_text(
+        "Name=gpu Type=fake File=/dev/zero\nName=gpu Type=fake File=/dev/full\n"
+    )
     for name in ("state", "spool-n1", "spool-n2", "local", "local-n2"):
         (folder / name).mkdir()
     slurm.ask(find("mungekey"), "--create", f"--keyfile={folder}/munge.key")
@@ -113,12 +154,12 @@ def running_slurm(folder, network):
             stack.enter_context(_daemon(slurm, find("slurmd"), "-D", "-N", "n1")),
             stack.enter_context(_daemon(slurm, *own_folder, find("slurmd"), "-D", "-N", "n2")),
         ]
-        wait_for(lambda: is_up(slurm.run("sinfo", "-h", "-N", "-o", "%t").stdout.split() == ["idle", "idle"]))
+        wait_for(lambda: is_up(slurm.run("sinfo", "-h", "-p", "main", "-o", "%D %t").stdout == "2 idle\n"))
         try:
             yield slurm
         finally:
-            slurm.run("scancel", "--full", "--signal=KILL", "--partition=main")
-            slurm.run("scancel", "--partition=main")
+            slurm.run("scancel", "--full", "--signal=KILL", "--user=root")
+            slurm.run("scancel", "--user=root")
             wait_for(lambda: not slurm.run("squeue", "--noheader").stdout)
 
 

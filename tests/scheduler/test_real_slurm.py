@@ -1,7 +1,6 @@
-"""Jobs on a real Slurm of two nodes."""
+"""Jobs on a real Slurm of two nodes. `test_requeueing.py` interrupts them."""
 
 import json
-import os
 import re
 import sys
 from pathlib import Path
@@ -12,22 +11,10 @@ from dstrain.api.submit import submit_command
 from dstrain.config.shipped import shipped_folder
 from dstrain.scheduler.site import Site
 from tests.cluster import faults
-from tests.cluster.processes import errors, losses, saved_steps, wait_for
+from tests.cluster.processes import errors
 from tests.launching import DSTRAIN
 
 TWO_NODES = ["--nodes", "2", "--gpus-per-node", "0", "--time", "60"]
-
-
-def submit(slurm, *arguments, **environment):
-    printed = slurm.ask(*DSTRAIN, "submit", *arguments, **environment)
-    job, log = re.fullmatch(r"Submitted job (\d+)\nLog: (.*)", printed).groups()
-    return job, Path(log)
-
-
-def wait_for_pause(slurm, job, log):
-    wait_for(lambda: Path("paused").exists() or slurm.is_over(job))
-    assert Path("paused").exists(), log.read_text()
-    Path("paused").unlink()
 
 
 def python(code):
@@ -36,40 +23,10 @@ def python(code):
     return ["--program", f"{sys.executable} {Path('program.py').absolute()}"]
 
 
-def test_a_warned_job_requeues_and_finishes_with_the_unbroken_losses(slurm, config, unbroken):
-    second_pause = f"[ -z \"$SLURM_RESTART_COUNT\" ] || export TEST_FAULT='{json.dumps([4, 'pause', 0])}'"
-    job, log = submit(slurm, config, *TWO_NODES, "--setup", second_pause, **faults.plan(2, "pause"))
-    Path(config).write_text("the job has its own copy")
-
-    wait_for_pause(slurm, job, log)
-    slurm.ask("scancel", "--signal=USR2", job)  # to the ranks, as before a time limit
-    wait_for_pause(slurm, job, log)
-    slurm.ask("scancel", "--batch", "--signal=USR1", job)  # to the script's shell alone
-    ending = slurm.ending(job)
-
-    said = log.read_text()
-    assert (ending["JobState"], ending["Restarts"], ending["NodeList"]) == ("COMPLETED", "2", "n[1-2]"), said
-    assert re.findall(r"Saved step (\d) of 6 on (\w+)", said) == [("2", "SIGUSR2"), ("4", "SIGUSR1")]
-    assert said.count("2 x cpu") == 3
-    assert not errors(said)
-    assert losses("run") == pytest.approx(unbroken, rel=1e-4)
-    assert Path("run/model/config.json").is_file()
-
-
-def test_scancel_saves_and_never_requeues(slurm, config):
-    fault = faults.plan(2, "pause")
-    job, log = submit(slurm, config, *TWO_NODES, "--no-check", **fault)
-    wait_for_pause(slurm, job, log)
-    slurm.ask("scancel", job)
-    ending = slurm.ending(job)
-    assert (ending["JobState"], ending["Restarts"]) == ("CANCELLED", "0")
-    assert saved_steps("run") == [2], log.read_text()
-
-
-def test_a_killed_rank_ends_the_job_with_one_message(slurm):
+def test_a_killed_rank_ends_a_job_that_cannot_resume_with_one_message(slurm):
     program = ["--program", " ".join(faults.COMMAND)]
-    job, log = submit(
-        slurm, *TWO_NODES, *program, "--", "doctor", "--output", "2", **faults.plan("start", "SIGKILL")
+    job, log = slurm.submit(
+        *TWO_NODES, *program, "--", "doctor", "--output", "2", **faults.plan("start", "SIGKILL")
     )
     ending = slurm.ending(job)
     assert (ending["JobState"], ending["Restarts"]) == ("FAILED", "0")
@@ -80,8 +37,8 @@ def test_a_killed_rank_ends_the_job_with_one_message(slurm):
 def test_a_folder_that_is_local_to_each_node_is_found_out(slurm, config):
     output = slurm.node_local / "run"
     flags = [*TWO_NODES, "--no-check", "--log-dir", "logs"]
-    training, training_log = submit(slurm, config, f"output={output}", *flags)
-    doctor, doctor_log = submit(slurm, *flags, "--", "doctor", "--output", slurm.node_local)
+    training, training_log = slurm.submit(config, f"output={output}", *flags)
+    doctor, doctor_log = slurm.submit(*flags, "--", "doctor", "--output", slurm.node_local)
 
     assert slurm.ending(training)["JobState"] == slurm.ending(doctor)["JobState"] == "FAILED"
     [message] = errors(training_log.read_text())
@@ -114,6 +71,65 @@ def test_srun_alone_makes_ranks_and_each_job_has_its_own_port(slurm):
     assert len(ports) == 2
 
 
+@pytest.mark.parametrize(
+    "placing", ["--distribution=arbitrary --nodelist=n2,n1,n2", "-n3 --distribution=cyclic"]
+)
+def test_rank_0_is_where_the_others_look_for_it_under_any_distribution(slurm, placing):
+    Path("who.py").write_text(
+        "import os; from dstrain.distributed.identity import launched_identity as who\n"
+        "from dstrain.distributed.slurm import first_node\n"
+        "print(who().rank, os.environ['SLURMD_NODENAME'] == first_node(os.environ['SLURM_STEP_NODELIST']))"
+    )
+    script = f"srun {placing} {sys.executable} who.py"
+    job = slurm.ask("sbatch", "--parsable", "-N2", "--exclusive", "--wrap", script)
+    slurm.ending(job)
+    on_first_node = dict(map(str.split, Path(f"slurm-{job}.out").read_text().splitlines()))
+    assert sorted(on_first_node) == ["0", "1", "2"] and on_first_node["0"] == "True"
+
+
+def test_each_gpu_gets_a_rank_and_its_cores_however_it_was_asked_for(slurm):
+    Path("show").write_text('#!/bin/sh\necho "$SLURMD_NODENAME $SLURM_GPUS_ON_NODE $SLURM_CPUS_PER_TASK"')
+    requests = [
+        (["--gres=gpu:2"], {}),
+        (["--gres=gpu:fake:2", "--cpus-per-gpu=4"], {}),
+        (["-G4"], {}),
+        (["--gpus=fake:4", "--ntasks-per-gpu=1"], {}),
+        (["--gpus-per-task=1", "--ntasks=4"], {}),
+        (["--gpus-per-socket=2", "--sockets-per-node=1"], {}),
+        ([], {"SBATCH_GRES": "gpu:2"}),
+    ]
+    flags = ["--nodes", "2", "--program", "sh show"]
+    jobs = [
+        slurm.submit(*flags, *(f"--sbatch={option}" for option in options), "--", "doctor", **variables)
+        for options, variables in requests
+    ]
+    for (job, log), request in zip(jobs, requests, strict=True):
+        assert slurm.ending(job)["JobState"] == "COMPLETED", request
+        assert sorted(log.read_text().splitlines()) == ["n1 2 4", "n1 2 4", "n2 2 4", "n2 2 4"], request
+
+
+def test_a_job_with_fewer_ranks_than_gpus_says_so(slurm):
+    code = "from dstrain.distributed import slurm; slurm.warn_if_idle(2)"
+    job = slurm.ask("sbatch", "--parsable", "-N2", "--gres=gpu:2", "--wrap", f"{sys.executable} -c '{code}'")
+    slurm.ending(job)
+    assert "gave this job 4 GPUs, but it has ranks for only 2" in Path(f"slurm-{job}.out").read_text()
+
+
+def test_odd_sbatch_variables_change_nothing_and_export_none_keeps_the_caches(slurm):
+    odd = {"ARRAY_INX": "0-1", "ERROR": "/dev/null", "NO_REQUEUE": "1", "WAIT": "1", "GRES": "gpu:9"}
+    variables = {f"SBATCH_{name}": value for name, value in {**odd, "EXPORT": "NONE"}.items()}
+    variables |= {"HF_HOME": "/it's here", "DSTRAIN_CACHE": "/cache", "HF_TOKEN": "secret", "OTHER": "x"}
+    program = python(
+        "import os, sys\n"
+        "print([os.environ.get(name) for name in ('HF_HOME', 'DSTRAIN_CACHE', 'OTHER')], file=sys.stderr)"
+    )
+    job, log = slurm.submit(*program, "--gpus-per-node", "0", "--", "recipes", **variables)
+    ending = slurm.ending(job)
+    assert (ending["JobState"], ending["Requeue"], ending.get("ArrayTaskId")) == ("COMPLETED", "1", None)
+    assert log.read_text().splitlines()[-1] == repr(["/it's here", "/cache", None])
+    assert "secret" not in log.with_suffix(".sbatch").read_text()
+
+
 def test_an_array_task_requeues_only_itself_and_only_so_often(slurm):
     program = python(
         "import os; from dstrain.scheduler import preemption\n"
@@ -121,7 +137,7 @@ def test_an_array_task_requeues_only_itself_and_only_so_often(slurm):
         "with open('starts', 'a') as starts: starts.write(task)\n"
         "if task == '1': preemption.requeue_job(preemption.job_id())"
     )
-    job, log = submit(slurm, *program, "--sbatch=--array=0-1%1", "--", "recipes", DSTRAIN_MAX_REQUEUES="1")
+    job, log = slurm.submit(*program, "--sbatch=--array=0-1%1", "--", "recipes", DSTRAIN_MAX_REQUEUES="1")
     assert slurm.ending(f"{job}_1")["Restarts"] == "1"
     assert slurm.ending(f"{job}_0")["Restarts"] == "0"
     assert Path("starts").read_text() == "011"
@@ -150,8 +166,8 @@ def test_tasks_get_their_cpus_a_local_triton_cache_and_the_set_up(slurm):
         "import os; print(*map(os.environ.get, ['SLURM_CPUS_PER_TASK', 'SITE', 'TRITON_CACHE_DIR']))"
     )
     flags = [*program, "--cpus-per-task", "3", "--partition", "main"]
-    job, log = submit(slurm, *flags, "--setup", "export SITE=ours", "--", "recipes", SBATCH_PARTITION="other")
-    broken, broken_log = submit(slurm, *flags, "--setup", "no-such-module load", "--", "recipes")
+    job, log = slurm.submit(*flags, "--setup", "export SITE=ours", "--", "recipes", SBATCH_PARTITION="other")
+    broken, broken_log = slurm.submit(*flags, "--setup", "no-such-module load", "--", "recipes")
 
     assert slurm.ending(job)["JobState"] == "COMPLETED"
     assert log.read_text().startswith("3 ours /tmp/dstrain-triton-")
@@ -170,11 +186,13 @@ def test_slurms_refusal_is_one_message(slurm):
 
 def test_the_script_for_sbatch_by_hand_starts_dstrain_on_every_task(slurm):
     script = (shipped_folder("slurm") / "by-hand.sbatch").read_text()
-    Path("job.sbatch").write_text(script.replace("#SBATCH --gpus-per-node=8\n", ""))
-    Path("dstrain").write_text('#!/bin/sh\necho "$SLURM_PROCID $SLURM_CPUS_PER_TASK $*"')
+    setup = f"export PATH={Path.cwd()}:$PATH\n# Load modules"
+    script = script.replace("#SBATCH --gpus-per-node=8\n", "").replace("# Load modules", setup)
+    Path("job.sbatch").write_text(script)
+    Path("dstrain").write_text('#!/bin/sh\necho "$SLURM_PROCID $SLURM_CPUS_PER_TASK $DSTRAIN_SIGNAL_LEAD $*"')
     Path("dstrain").chmod(0o755)
-    command = ["sbatch", "--parsable", "--ntasks-per-node=1", "job.sbatch", "a.yaml", "train.lr=1"]
-    job = slurm.ask(*command, PATH=f"{Path.cwd()}:{os.environ['PATH']}")
+    options = ["--parsable", "--ntasks-per-node=1", "--export=NONE"]
+    job = slurm.ask("sbatch", *options, "job.sbatch", "a.yaml", "train.lr=1")
     assert slurm.ending(job)["JobState"] == "COMPLETED"
     said = Path(f"slurm-{job}.out").read_text()
-    assert sorted(said.splitlines()) == [f"{rank} 4 train a.yaml train.lr=1" for rank in range(2)]
+    assert sorted(said.splitlines()[-2:]) == [f"{rank} 4 300 train a.yaml train.lr=1" for rank in range(2)]

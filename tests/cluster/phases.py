@@ -1,0 +1,53 @@
+"""A method whose import lets `faults` act in each phase of a job."""
+
+import os
+from functools import wraps
+from pathlib import Path
+
+from dstrain.checkpoint import writer
+from dstrain.data.cache import store
+from dstrain.methods.diffusion.method import Diffusion
+from dstrain.runs import export
+from dstrain.training import trainer
+from dstrain.training.train_module import TrainModule
+from tests.cluster import faults
+
+METHOD = f"method.name={__name__}:Phased"
+
+
+class Phased(Diffusion):
+    def before_step(self, examples, step):
+        _reach(step)
+        return super().before_step(examples, step)
+
+
+def _reach(moment):
+    faults.reach(moment, int(os.environ.get("RANK", 0)))
+
+
+def _after(owner, name, moment):
+    """Reach a moment once the function has done its work, but before anything has been committed."""
+    function = getattr(owner, name)
+
+    @wraps(function)
+    def reaching(*arguments, **options):
+        result = function(*arguments, **options)
+        _reach(moment(*arguments) if callable(moment) else moment)
+        return result
+
+    setattr(owner, name, reaching)
+
+
+def _tokenised(folder, reader, *_):
+    name = Path(reader.source.path).stem
+    with open("tokenised", "a") as record:
+        print(name, file=record)
+    return f"tokenising {name}"
+
+
+if "TEST_FAULTS" in os.environ and "SLURM_JOB_ID" in os.environ:
+    _after(store, "build_entry", _tokenised)
+    _after(trainer, "load_train_module", "loading")
+    _after(TrainModule, "eval_losses", "validating")
+    _after(writer, "_write_file", "saving")
+    _after(export, "write_export", "exporting")
