@@ -162,7 +162,7 @@ def _submit_within_limits(job: BatchJob) -> tuple[BatchJob, str]:
 def _pending_experts(
     config: Config, site: Site, accept_changes: bool, check: bool, fetch: bool
 ) -> tuple[list[str], int | None]:
-    """Return the experts that the library lacks, and with `check` the host memory that a node needs."""
+    """Return the experts still to make, and with `check` the host memory that a node needs."""
     if check:
         from dstrain.preflight.submission import check_library
 
@@ -171,5 +171,8 @@ def _pending_experts(
         raise UserError("--no-check reads no data, so name the array's experts in experts.only.")
     from dstrain.experts.library import library_at
 
-    library = library_at(config.output)
-    return [name for name in dict.fromkeys(config.experts.only) if not library.has(name)], None
+    library, names = library_at(config.output), list(dict.fromkeys(config.experts.only))
+    if accept_changes or not (made := list(filter(library.has, names))):
+        return names, None  # each task finds out whether its experts are up to date
+    log.warning(f"--no-check leaves the {len(made)} finished experts as they are, even if out of date.")
+    return [name for name in names if name not in made], None

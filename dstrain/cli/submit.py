@@ -90,8 +90,10 @@ def submit(
         raise UserError("Give either a CONFIG to train, or `--` and then another dstrain command.")
     parsed = _parse(context.find_root(), command) if command else {}
     trains_experts = command[:2] == ["experts", "train"]
-    if parsed.get("index") is not None:
-        raise UserError("The job array numbers its tasks, so leave --index out. To choose, set experts.only.")
+    if parsed.get("index") is not None or parsed.get("stride") is not None:
+        raise UserError(
+            "The job array numbers its tasks, so leave --index and --stride out. To choose, set experts.only."
+        )
     if command[:1] == ["train"] or trains_experts:
         words = [parsed["config"], *(parsed["overrides"] or ())]
         accept_changes = accept_changes or parsed["accept_changes"]

@@ -51,12 +51,12 @@ def check_run(config: Config, site: Site, accept_changes: bool, fetch: bool) -> 
 def check_library(config: Config, site: Site, accept_changes: bool, fetch: bool) -> tuple[list[str], int]:
     """Check an `experts train` job as `check_run` does a run. With `fetch`, also create the library.
 
-    Returns the names of the experts that the library lacks, and the host bytes that a node needs.
+    Returns the names of the experts still to make, and the host bytes that a node needs.
     """
     _check_ds_config(config, site)
     specs = ExpertSpecs(config)
     whole, library = specs.whole, specs.library
-    names = [name for name in specs.names if not library.has(name)]
+    names = specs.pending(accept_changes, fetch=fetch)
     log.info(f"Data: {whole.train.summary}. {len(names)} of {len(specs.names)} experts to train.")
     host_bytes = _check_memory(whole, site)
     if fetch and names:
