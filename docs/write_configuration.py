@@ -11,6 +11,7 @@ from pydantic_core import to_jsonable_python
 
 from dstrain.config.data import Sampling, Source
 from dstrain.config.schema import Config
+from dstrain.config.yaml_text import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 from dstrain.methods.registry import BUILT_IN, method_class
 
 PAGE = Path(__file__).with_name("configuration.md")
@@ -20,6 +21,10 @@ INTRODUCTION = """\
 Every key of a config. `python docs/write_configuration.py` writes this page from the schema, and a test
 keeps the two equal. On the command line, `section.key=value` overrides a key, and the value is YAML.
 An unknown key is refused.
+
+A setting's type decides what an unquoted word is: `010` is ten as `train.steps`, and `010`, `no` or
+`2026-01-05` is that very text as `output`. A file of settings may have {mebibytes} MiB and, with its aliases
+written out, {values:,} keys and values on {levels} levels. That holds for site and DeepSpeed files too.
 """
 WORDS = {str: "text", int: "integer", float: "number", bool: "boolean"}
 
@@ -34,7 +39,8 @@ def page() -> str:
     tables["A source in `data.train` or `data.valid`, besides the reading keys of `data`"] = own_to_a_source
     for name in BUILT_IN:
         tables[f"`method`, for `{name}`"] = list(rows(method_class(name).Settings, "method."))
-    return INTRODUCTION + "".join(map(table, tables, tables.values()))
+    introduction = INTRODUCTION.format(mebibytes=MAX_BYTES >> 20, values=MAX_VALUES, levels=MAX_DEPTH)
+    return introduction + "".join(map(table, tables, tables.values()))
 
 
 def table(title: str, lines: list[tuple[str, ...]]) -> str:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
+from dstrain.config.scalars import for_later, for_setting
 from dstrain.errors import UserError, did_you_mean
 
 
@@ -26,6 +27,17 @@ class Settings(BaseModel):
         coerce_numbers_to_str=True,
         use_attribute_docstrings=True,
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _settle_unquoted_words(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        types = {field.alias or name: field.annotation for name, field in cls.model_fields.items()}
+        return {
+            key: for_setting(value, types[key]) if key in types else for_later(value)
+            for key, value in values.items()
+        }
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], section: str = "") -> Self:
@@ -70,6 +82,8 @@ def _explain(root: type[Settings], problem: Mapping[str, Any], section: str) -> 
             return f"{key}: {reason}" if key else reason
         case "model_type":
             return f"'{key}' is a section and takes keys of its own, but it is {problem['input']!r}."
+        case "string_type" if isinstance(problem["input"], list | dict):
+            return f"{key} is {problem['input']!r}, but it should be text. Put it in quotes."
     rule = problem["msg"].replace("Input", "it", 1).partition(", unable to parse")[0]
     return f"{key} is {problem['input']!r}, but {rule}."
 

@@ -155,7 +155,8 @@ def _absolute(name: str) -> str:
 
 def _as_sources(value: Any) -> Any:
     entries = value if isinstance(value, list | tuple) else [] if value is None else [value]
-    return [{"path": str(entry)} if isinstance(entry, str | Path | int) else entry for entry in entries]
+    entries = [str(entry) if isinstance(entry, Path) else entry for entry in entries]
+    return [{"path": entry} if isinstance(entry, str | int | float) else entry for entry in entries]
 
 
 Sources = Annotated[tuple[Source, ...], BeforeValidator(_as_sources)]

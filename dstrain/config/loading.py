@@ -1,15 +1,13 @@
 """Load a validated `Config` from a YAML file, a recipe or a mapping, with command-line overrides."""
 
-import copy
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from dstrain import recipes
 from dstrain.config.schema import ALTERNATIVES, Config
-from dstrain.errors import UserError, did_you_mean, explaining_os_error, similar_path
+from dstrain.config.yaml_text import dump_yaml, parse_argument, parse_yaml, plain_copy, read_limited
+from dstrain.errors import UserError, did_you_mean, similar_path
 
 ConfigSource = str | Path | Mapping[str, Any] | Config
 
@@ -29,7 +27,7 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     if isinstance(source, Config):
         values = source.model_dump(mode="json")
     elif isinstance(source, Mapping):
-        values = _plain(source)
+        values = plain_copy(source, "The config")
     elif Path(source).is_file():
         values = read_yaml(Path(source))
     elif str(source) in recipes.names():
@@ -39,20 +37,22 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
         raise UserError(f"'{source}' is neither a config file nor a bundled recipe.{hint}")
     for key, value in parse_assignments(overrides).items():
         _override(values, key, value)
+    values = plain_copy(values, "With its overrides, the config")
     # A section whose keys are all commented out is as good as absent.
     return Config.parse({key: value for key, value in values.items() if value is not None})
 
 
 def dump_config(config: Config) -> str:
     """Return the config as YAML, with every default spelt out."""
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    return dump_yaml(config.model_dump(mode="json"))
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """Read a YAML file that must hold a mapping. Any problem, a repeated key too, is a `UserError`."""
-    with explaining_os_error(f"Cannot read {path}", UserError):
-        content = path.read_bytes()  # as bytes, so that YAML honours a byte-order mark
-    return _parse_mapping(content, str(path))
+    """Read a YAML file that must hold a mapping. Any problem, a repeated key too, is a `UserError`.
+
+    Words such as `010` and `no` are still text here. `Settings.parse` gives them their setting's type.
+    """
+    return _parse_mapping(read_limited(path), str(path))  # as bytes, so that YAML honours a byte-order mark
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
@@ -67,17 +67,8 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         key, equals, value = assignment.partition("=")
         if not (key and equals):
             raise UserError(f"'{assignment}' is not of the form key=value, such as train.lr=1e-4.")
-        values[key] = _parse(value, f"The value of {key}")
+        values[key] = parse_argument(value, f"The value of {key}")
     return values
-
-
-def _plain(value: Any) -> Any:
-    """Return a deep copy in dicts and lists, with paths as text."""
-    if isinstance(value, Mapping):
-        return {key: _plain(inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(inner) for inner in value]
-    return str(value) if isinstance(value, Path) else copy.copy(value)
 
 
 def _override(values: dict[str, Any], key: str, value: Any) -> None:
@@ -94,31 +85,8 @@ def _override(values: dict[str, Any], key: str, value: Any) -> None:
     values[name] = value
 
 
-class _Loader(yaml.SafeLoader):
-    """A YAML loader that refuses a repeated key, where PyYAML would silently keep the last value."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is set twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-def _parse(content: str | bytes, name: str) -> Any:
-    try:
-        return yaml.load(content, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        advice = " Indent with spaces, not tabs." * (r"'\t'" in str(error.problem))
-        raise UserError(f"{name} is not valid YAML{line}: {error.problem}.{advice}") from None
-    except yaml.YAMLError:
-        raise UserError(f"{name} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-
-
 def _parse_mapping(content: str | bytes, name: str) -> dict[str, Any]:
-    values = _parse(content, name)
+    values = parse_yaml(content, name)
     if not isinstance(values, dict):
         raise UserError(f"{name} must hold settings as `key: value` lines.")
     return values

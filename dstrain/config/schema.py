@@ -20,6 +20,7 @@ from dstrain.config.adapter import AdapterConfig
 from dstrain.config.base import Settings
 from dstrain.config.data import DataConfig
 from dstrain.config.experts import ExpertsConfig
+from dstrain.config.scalars import Unquoted
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
@@ -180,6 +181,14 @@ class LoggingConfig(Settings):
     """Also write the metrics for TensorBoard, to `tensorboard/` in the run folder."""
     wandb: str | None = None
     """Also send the metrics to this Weights & Biases `project`, or `team/project`."""
+
+    @field_validator("wandb", mode="before")
+    @classmethod
+    def _refuse_switch(cls, project: Any) -> Any:
+        """Or `wandb: off` would send the metrics to a project of that name."""
+        if isinstance(project, Unquoted) and isinstance(project.value, bool):
+            raise ValueError("it takes a project's name, or null for none.")
+        return project
 
 
 class Config(Settings):

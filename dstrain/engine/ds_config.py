@@ -9,6 +9,7 @@ from typing import Any
 
 from dstrain.config.schema import TrainConfig
 from dstrain.config.shipped import shipped_folder
+from dstrain.config.yaml_text import plain_copy, read_limited
 from dstrain.errors import UserError, did_you_mean, first_line
 
 log = logging.getLogger(__name__)
@@ -132,9 +133,9 @@ def read_ds_config(name: str, train: TrainConfig, precision: str) -> DeepSpeedCo
             f"deepspeed: '{name}' is neither a file nor a shipped config. {did_you_mean(name, shipped)}"
         )
     try:
-        config = _without_auto(json.loads(path.read_bytes()))
+        config = _without_auto(plain_copy(json.loads(read_limited(path)), name))
         _check(config, name, train, precision)
-    except (ValueError, AttributeError) as error:
+    except (ValueError, AttributeError, RecursionError) as error:
         raise UserError(f"{name} is not a DeepSpeed JSON config: {first_line(error)}.") from None
     return config
 

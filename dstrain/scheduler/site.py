@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from dstrain.config.base import Names, Settings, as_list
@@ -234,10 +233,7 @@ def _find(path: str | Path | None) -> Path | None:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    given = read_yaml(path)
-    # Read as text: YAML would take the time 12:00:00 for the number 43200, which to Slurm is 30 days.
-    typed = yaml.load(path.read_bytes(), yaml.BaseLoader)
-    values = {key.replace("-", "_"): text for key, text in typed.items() if given.get(key, "") is not None}
+    values = {key.replace("-", "_"): value for key, value in read_yaml(path).items() if value is not None}
     try:
         Site.parse({"gpus_per_node": 0, **values})  # its task count may be meant for jobs on CPUs
     except UserError as error:

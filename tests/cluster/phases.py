@@ -40,7 +40,7 @@ def _after(owner, name, moment):
 
 def _tokenised(folder, reader, *_):
     name = Path(reader.source.path).stem
-    with open("tokenised", "a") as record:
+    with Path("tokenised").open("a") as record:
         print(name, file=record)
     return f"tokenising {name}"
 
