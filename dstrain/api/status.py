@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from dstrain.checkpoint.manifest import Damage, find_damage, read_manifest
-from dstrain.runs.folder import RunFolder, open_run
+from dstrain.runs.export_origin import export_is_current
+from dstrain.runs.folder import open_run
 from dstrain.runs.jsonl import last_record
 from dstrain.runs.lock import live_holder
 
@@ -45,7 +46,7 @@ class Status:
     set_aside: list[str]
     """The names of damaged checkpoints that a resume moved out of the way."""
     model: str | None
-    """The folder of the final export, if there is one."""
+    """The folder of the final export, if there is one and it has the latest checkpoint's weights."""
 
 
 def status(run: str | Path, *, verify: bool = False) -> Status:
@@ -78,18 +79,15 @@ def status(run: str | Path, *, verify: bool = False) -> Status:
     # A running job may have pruned one in the meantime.
     checkpoints = [checkpoint for checkpoint in checkpoints if folder.checkpoint(checkpoint.step).exists()]
     holder = live_holder(folder.locks)
-    last = last_record(folder.metrics)
+    last, is_exported = last_record(folder.metrics), export_is_current(folder)
+    has_finished = is_exported and max(folder.checkpoint_steps(), default=0) >= (steps or 0)
     return Status(
-        state="running" if holder else "finished" if _has_finished(folder, steps) else "stopped",
+        state="running" if holder else "finished" if has_finished else "stopped",
         held_by=str(holder) if holder else None,
         step=last.get("step", 0),
         steps=steps,
         last_metrics=last,
         checkpoints=checkpoints,
         set_aside=sorted(path.name for path in folder.damaged.glob("step-*")),
-        model=str(folder.model) if folder.model.exists() else None,
+        model=str(folder.model) if is_exported else None,
     )
-
-
-def _has_finished(folder: RunFolder, steps: int | None) -> bool:
-    return folder.model.exists() and max(folder.checkpoint_steps(), default=0) >= (steps or 0)

@@ -9,6 +9,7 @@ import xxhash
 from pydantic import BaseModel
 
 from dstrain.errors import UserError
+from dstrain.storage import atomic
 
 FORMAT_VERSION = 1
 FILE_NAME = "manifest.json"
@@ -53,9 +54,9 @@ class Manifest(BaseModel):
     """The run's `RunRecord` as JSON values, which this package does not interpret."""
 
     def write(self, folder: Path) -> None:
-        """Write `manifest.json` into `folder`, with a checksum of its own content."""
+        """Write or replace `manifest.json` in `folder`, with a checksum of its own content."""
         values = self.model_dump(mode="json")
-        (folder / FILE_NAME).write_text(json.dumps({**values, "checksum": _checksum(values)}) + "\n")
+        atomic.write_text(folder / FILE_NAME, json.dumps({**values, "checksum": _checksum(values)}) + "\n")
 
 
 def read_manifest(folder: Path) -> Manifest:

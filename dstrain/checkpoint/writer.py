@@ -61,6 +61,17 @@ class CheckpointWriter:
         contents |= {EXTRAS_FILE: extras} if self._ranks.is_main else {}
         self._pending = self._thread.submit(self._write_and_commit, folder, contents, about, on_commit)
 
+    def after_save(self, work: Callable[[], None]) -> None:
+        """Call `work` on the writer thread, once the save in progress is over. `collect` waits for it too."""
+        save = self._pending
+
+        def then_work() -> str | None:
+            failure = save.result() if save else None
+            work()
+            return failure
+
+        self._pending = self._thread.submit(then_work)
+
     @property
     def finished(self) -> bool:
         """Whether a save has ended and has not been collected."""

@@ -49,6 +49,8 @@ class Signals:
         self.received: set[signal.Signals] = set()
         self.deferring = False
         """Whether stop signals are only recorded, as they are in the training loop."""
+        self.has_saved = False
+        """Whether the loop has saved after a signal, and is only finishing a validation."""
 
     def installed(self) -> AbstractContextManager[None]:
         """Return a context manager in which this object handles the stop and time-limit signals."""

@@ -3,30 +3,21 @@
 import itertools
 import logging
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
-from dstrain.checkpoint.manifest import Damage, read_manifest
 from dstrain.runs.folder import RunFolder
-from dstrain.runs.record import RunRecord
+from dstrain.runs.retention import is_pinned, saved_records
 from dstrain.storage import atomic
 
 log = logging.getLogger(__name__)
 
 
-def saved_records(folder: RunFolder) -> dict[int, RunRecord]:
-    """Return the record of each checkpoint whose manifest can be read, by ascending step."""
-    records = {}
-    for step in folder.checkpoint_steps():
-        with suppress(Damage):
-            records[step] = RunRecord.model_validate(read_manifest(folder.checkpoint(step)).run)
-    return records
-
-
 def has_kept_checkpoints(folder: RunFolder) -> bool:
-    """Whether any checkpoint was saved under `keep_every` or `keep_best`, whatever the config says now."""
-    sections = [record.config["checkpoint"] for record in saved_records(folder).values()]
-    return any(section["keep_every"] or section["keep_best"] for section in sections)
+    """Whether a checkpoint is pinned, or was saved under `keep_every` or `keep_best`."""
+    return any(
+        saved.keeping.keep_every or saved.keeping.keep_best or is_pinned(folder, step)
+        for step, saved in saved_records(folder).items()
+    )
 
 
 def start_over(folder: RunFolder) -> None:

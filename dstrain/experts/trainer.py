@@ -13,13 +13,14 @@ from dstrain.config.schema import Config
 from dstrain.distributed.ranks import Ranks
 from dstrain.errors import UserError
 from dstrain.experts.changes import record_changes, weight_changes
-from dstrain.experts.earlier_runs import has_kept_checkpoints, saved_records, start_over
+from dstrain.experts.earlier_runs import has_kept_checkpoints, start_over
 from dstrain.experts.embedder import Embedder
 from dstrain.experts.library import Expert, ExpertExists
 from dstrain.experts.outcome import LibraryOutcome
 from dstrain.experts.specs import ExpertSpecs
 from dstrain.runs.export import export_checkpoint
 from dstrain.runs.lock import RunLocked
+from dstrain.runs.retention import saved_records
 from dstrain.scheduler.preemption import requeue, requeueing
 from dstrain.storage import atomic
 from dstrain.training.loading import load_train_module, reload_train_module

@@ -42,6 +42,18 @@ class JsonlWriter:
                 log.warning(f"Cannot write {self._path} for now: {error.strerror}.")
         self._is_failing = bool(self._unwritten)
 
+    def amend(self, record: dict[str, Any]) -> None:
+        """Add the record's values to the last line if that has the same step, and otherwise append it."""
+        if self._unwritten:
+            if (last := from_json(self._unwritten[-1]))["step"] == record["step"]:
+                record = last | record
+                self._unwritten.pop()
+        else:
+            last, place = next(_records_backwards(self._path), ({}, range(0)))
+            if last.get("step") == record["step"]:
+                record, self._size = last | record, place.start
+        self.append(record)
+
     def _flush(self) -> None:
         """Write the buffered lines in one call, over whatever a failed write left."""
         with os.fdopen(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 from torch import Tensor
 
+from dstrain.config.schema import CheckpointConfig
 from dstrain.errors import UserError
 
 _FREE_TO_CHANGE = (
@@ -67,6 +68,17 @@ class RunRecord(BaseModel):
     best_valid_loss: float | None = None
     """The lowest validation loss so far, which is tracked only with `checkpoint.keep_best`."""
 
+    @property
+    def keeping(self) -> CheckpointConfig:
+        """The config's `checkpoint` section."""
+        return CheckpointConfig.model_construct(**self.config["checkpoint"])
+
+    @property
+    def scoring(self) -> dict[str, Any]:
+        """The settings, besides the data, that the validation loss depends on. The seed draws its noise."""
+        method = {key: value for key, value in self.config["method"].items() if key != "decoding"}
+        return dict(_flatten(method, "method.")) | {"train.seed": self.config["train"]["seed"]}
+
     def changes_since(self, saved: "RunRecord") -> list[str]:
         """Describe, a line each, the differences from `saved` that alter the run. More steps are allowed."""
         before, after = (dict(record._binding_settings()) for record in (saved, self))
@@ -101,7 +113,9 @@ class RunRecord(BaseModel):
 
     def validates_like(self, saved: "RunRecord") -> bool:
         """Whether the two records' validation losses can be compared."""
-        return self.valid_data == saved.valid_data
+        ours, theirs = self.scoring, saved.scoring
+        is_scored_alike = all(ours[key] == theirs[key] for key in ours.keys() & theirs.keys())
+        return is_scored_alike and self.valid_data == saved.valid_data
 
     def _binding_settings(self) -> Iterator[tuple[str, Any]]:
         """Yield the dotted key and the value of each setting that must stay the same on a resume."""

@@ -17,7 +17,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from dstrain.distributed import slurm
-from dstrain.distributed.signals import STOP_SIGNALS, TIME_LIMIT_SIGNALS
+from dstrain.distributed.identity import launched_identity
+from dstrain.distributed.signals import STOP_SIGNALS, TIME_LIMIT_SIGNALS, handling
 from dstrain.errors import DstrainError, Interrupted
 
 if TYPE_CHECKING:
@@ -59,14 +60,41 @@ def requeueing(ranks: "Ranks") -> Iterator[None]:
         over.set()
 
 
+@contextmanager
+def requeueing_alone() -> Iterator[None]:
+    """As `requeueing`, for a command that may work without ranks. It raises `Interrupted` at the signal.
+
+    Ranks that start in the block handle the signals themselves.
+    """
+    received = []
+
+    def stop(number: int, frame: object) -> None:
+        received.append(signal.Signals(number))
+        if len(received) == 1:  # Slurm follows a requeue with SIGTERM
+            raise Interrupted(number)
+
+    is_needed = job_id() is not None and launched_identity() is None
+    with handling((*TIME_LIMIT_SIGNALS, signal.SIGTERM) if is_needed else (), stop):
+        try:
+            yield
+        finally:
+            if received:
+                _requeue_after(received)
+
+
 def _stop_if_warned(ranks: "Ranks", over: threading.Event) -> None:
-    """End the job once it has been outside the loop for too long after the time-limit signal."""
+    """End the job once it has gone on for too long after a signal, with nothing left to save."""
     from dstrain.distributed.watchdog import Failure
 
-    patience = min(_PATIENCE_SECONDS, _number(LEAD_VARIABLE, math.inf) / 2)
+    signals, patience = ranks.signals, min(_PATIENCE_SECONDS, _number(LEAD_VARIABLE, math.inf) / 2)
     while not over.wait(_POLL_SECONDS):
-        warning = next((number for number in TIME_LIMIT_SIGNALS if number in ranks.signals.received), None)
-        if warning and not ranks.signals.deferring and (patience := patience - _POLL_SECONDS) <= 0:
+        heeded = (*STOP_SIGNALS, *TIME_LIMIT_SIGNALS) if signals.has_saved else TIME_LIMIT_SIGNALS
+        warning = next((number for number in heeded if number in signals.received), None)
+        if (
+            warning
+            and (signals.has_saved or not signals.deferring)
+            and (patience := patience - _POLL_SECONDS) <= 0
+        ):
             stop = Interrupted(warning)
             ranks.watchdog.fail(Failure(f"{stop} The same command continues the run.", stop.exit_code))
 

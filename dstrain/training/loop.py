@@ -1,7 +1,9 @@
-"""The training loop that every method uses: take a step, validate, report, save, and stop on a signal."""
+"""The training loop that every method uses: take a step, report, save, validate, and stop on a signal."""
 
+import math
 import signal
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,7 +15,7 @@ from dstrain.runs.saver import Saver
 from dstrain.training.reporter import Reporter
 from dstrain.training.spec import RunSpec
 from dstrain.training.train_module import TrainModule
-from dstrain.training.validation import validate
+from dstrain.training.validation import is_validation_due, validate
 
 _SIGNALS = (*STOP_SIGNALS, *TIME_LIMIT_SIGNALS)  # in order of priority: a stop signal prevents a requeue
 
@@ -48,24 +50,29 @@ class Loop:
     skipped_in_a_row: int = 0
     """The number of consecutive steps, up to the latest, whose loss or gradient was not finite."""
 
-    def run(self, first: int, last: int) -> LoopResult:
+    def run(self, first: int, last: int, *, owes_validation: bool = False) -> LoopResult:
         """Train steps `first` to `last` inclusive, or until a signal arrives, and save the final step.
 
         On rank 0, that checkpoint is committed when this returns. Other ranks have only written their shards.
+
+        Args:
+            owes_validation: Whether the step before `first` is still to be validated.
         """
-        if first == 1 and self.spec.config.validation.at_start:
-            self.validate(step=0)
-        for step in range(first, last + 1):
-            metrics, agreed = self.take_step(step)
-            if self.validation_due(step, signalled=agreed.signal is not None):
-                metrics |= self.validate(step)
+        step, stopped_by = first - 1, None
+        if owes_validation:
+            stopped_by = self.validate(step, is_last=step >= last)
+        # A run has no checkpoint to stop at before its first step.
+        while step < last and not (stopped_by and step):
+            step += 1
+            metrics, (stopped_by, timer_due) = self.take_step(step)
             self.reporter.step(metrics)
             self.stop_if_diverged(metrics)
-            final = step == last or agreed.signal is not None
-            self.saver.after_step(metrics, timer_due=agreed.timer_due, final=final)
-            if final:
-                break
-        return LoopResult(step, agreed.signal)
+            final = step == last or stopped_by is not None
+            self.saver.after_step(metrics, timer_due=timer_due, final=final)
+            # After a signal the resume validates instead, unless the run needs none.
+            if is_validation_due(self.spec, step) and (not stopped_by or step == self.spec.schedule.steps):
+                stopped_by = self.validate(step, is_last=step == last)
+        return LoopResult(step, stopped_by)
 
     def take_step(self, step: int) -> tuple[Metrics, AgreedFlags]:
         """Accumulate the gradient of `step`, update the weights, and return the step's metrics and flags.
@@ -79,11 +86,9 @@ class Loop:
         lr = self.spec.schedule.rate(step)
         grad_norm = self.train_module.engine.step(lr)
 
-        ranks = self.train_module.ranks
-        flags = [*(number in ranks.signals.received for number in _SIGNALS), self.saver.timer_due()]
-        totals = ranks.sum([*shares.values(), *flags])
+        flags = [*self._own_signals(), self.saver.timer_due()]
+        totals = self.train_module.ranks.sum([*shares.values(), *flags])
         *signalled, timer_due = totals[len(shares) :]
-        received = next((number for number, count in zip(_SIGNALS, signalled, strict=True) if count), None)
 
         tokens = sum(map(len, examples))
         metrics: Metrics = {"step": step, **dict(zip(shares, totals, strict=False))}
@@ -91,20 +96,17 @@ class Loop:
         metrics["tokens_per_s"] = tokens / (time.perf_counter() - started)
         if grad_norm is None:
             metrics["skipped"] = True
-        return metrics, AgreedFlags(received, timer_due > 0)
+        return metrics, AgreedFlags(_first_signal(signalled), timer_due > 0)
 
-    def validation_due(self, step: int, signalled: bool) -> bool:
-        """Whether to validate after `step`. If `signalled` by a signal, only after the run's last step."""
-        every = self.spec.config.validation.every_steps
-        return step == self.spec.schedule.steps or bool(every and step % every == 0 and not signalled)
-
-    def validate(self, step: int) -> Metrics:
-        """Run and report a validation, and return its scores: none without validation data or probes."""
-        if self.spec.valid is None and not self.spec.config.validation.probes:
-            return {}
-        validation = validate(self.train_module, self.spec)
+    def validate(self, step: int, is_last: bool) -> signal.Signals | None:
+        """Run and report a validation, and return the signal that has arrived by its end, if any."""
+        with self.saver.validating(step):
+            validation = validate(self.train_module, self.spec)
+        stopped_by = _first_signal(self.train_module.ranks.sum(self._own_signals()))
         self.reporter.validation(step, validation)
-        return dict(validation.scores)
+        valid_loss = validation.scores.get("valid_loss", math.nan)
+        self.saver.after_validation(step, valid_loss, final=is_last or stopped_by is not None)
+        return stopped_by
 
     def stop_if_diverged(self, metrics: Metrics) -> None:
         """Count skipped steps, and raise `DstrainError` after `train.max_skipped_steps` in a row."""
@@ -116,3 +118,11 @@ class Loop:
                 f"step {metrics['step']}. No checkpoint is spoilt: lower train.lr, and run again with "
                 "--accept-changes."
             )
+
+    def _own_signals(self) -> list[bool]:
+        return [number in self.train_module.ranks.signals.received for number in _SIGNALS]
+
+
+def _first_signal(counts: Sequence[float]) -> signal.Signals | None:
+    """Pick the signal to act on, given how many ranks have received each of `_SIGNALS`."""
+    return next((number for number, count in zip(_SIGNALS, counts, strict=True) if count), None)

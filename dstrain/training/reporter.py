@@ -53,9 +53,11 @@ class MainReporter(Reporter):
         self._progress.update(metrics["step"], metrics["loss"], metrics["tokens"], metrics["tokens_per_s"])
 
     def validation(self, step: int, validation: Validation) -> None:
-        self._samples.append({"step": step, **validation.scores, "samples": validation.samples})
-        if not step:  # later scores come with their step's metrics
-            self._send({"step": step, **validation.scores})
+        scores = {"step": step, **validation.scores}
+        if step:
+            self._metrics.amend(scores)
+        self._samples.amend(scores | {"samples": validation.samples})  # a kill may have it made twice
+        self._send(scores)
         lines = [f"Validation at step {step}"]
         for sample in validation.samples[:_SAMPLES_SHOWN]:
             lines += [f"  {name:>10}  {printable(text)}" for name, text in sample.items()] + [""]
@@ -64,7 +66,7 @@ class MainReporter(Reporter):
             since = "" if first is None else f"  ({first:.2f} at step {self._baseline['step']})"
             lines.append(f"  {name.removeprefix('valid_'):>12} {value:6.2f}{since}")
         log.info("\n".join(lines))
-        self._baseline = self._baseline or {"step": step, **validation.scores}
+        self._baseline = self._baseline or scores
 
     def _send(self, metrics: Metrics) -> None:
         for logger in self._loggers:

@@ -23,11 +23,13 @@ from dstrain.distributed.ranks import Ranks
 from dstrain.distributed.watchdog import Failure
 from dstrain.engine.ds_config import read_ds_config
 from dstrain.errors import UserError
-from dstrain.models.hf.export_info import read_export_info
 from dstrain.models.meta_model import MetaModel
+from dstrain.runs import retention
 from dstrain.runs.base_model import base_files, base_meta_model
 from dstrain.runs.export import export_checkpoint
+from dstrain.runs.export_origin import is_export_of
 from dstrain.runs.folder import RunFolder
+from dstrain.runs.jsonl import last_record
 from dstrain.runs.lock import RunLocked, run_lock
 from dstrain.runs.loggers import external_loggers
 from dstrain.runs.record import RunRecord, changes_error
@@ -42,6 +44,7 @@ from dstrain.training.progress import showing_progress
 from dstrain.training.reporter import MainReporter, Reporter
 from dstrain.training.spec import RunSpec, build_run_spec
 from dstrain.training.train_module import TrainModule
+from dstrain.training.validation import is_validation_due
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +114,7 @@ class Trainer:
             step, stopped_by = checkpoint.manifest.step if checkpoint else 0, None
             if checkpoint:
                 self.check_resume(checkpoint, accept_changes)
-            if step < last:
+            if step < last or (step == steps and self.ranks.from_main(lambda: self.ended_early(checkpoint))):
                 self.ranks.from_main(lambda: self.prepare_folder(step))
                 step, stopped_by = self.train(checkpoint, step, last)
             elif step >= steps:
@@ -160,12 +163,8 @@ class Trainer:
             yield
 
     def check_resume(self, checkpoint: Checkpoint, accept_changes: bool) -> None:
-        """Refuse to resume a run that has changed since `checkpoint`, unless `accept_changes` is set.
-
-        The best validation loss so far carries over if the validation data is the same.
-        """
+        """Refuse to resume a run that has changed since `checkpoint`, unless `accept_changes` is set."""
         saved = RunRecord.model_validate(checkpoint.manifest.run)
-        self.record.best_valid_loss = saved.best_valid_loss if self.record.validates_like(saved) else None
         if self.spec.method.architecture.diffusion:
             self.record.check_same_denoiser(saved)
         if changes := self.record.changes_since(saved):
@@ -177,9 +176,23 @@ class Trainer:
                 f"The run grows from {saved.steps} to {self.record.steps} steps, on the longer schedule."
             )
 
+    def ended_early(self, last: Checkpoint | None) -> bool:
+        """Whether a run that has saved its last step was stopped in that step's validation. For rank 0."""
+        assert last
+        return self.owes_validation(last) and not is_export_of(self.folder, last.manifest)
+
+    def owes_validation(self, checkpoint: Checkpoint | None) -> bool:
+        """Whether the step that the run goes on from is still to be validated. For rank 0."""
+        if checkpoint is None:
+            return is_validation_due(self.spec, 0)
+        step, valid_loss = checkpoint.manifest.step, checkpoint.manifest.run["valid_loss"]
+        is_owed = bool(self.spec.valid) or last_record(self.folder.samples).get("step") != step
+        return is_validation_due(self.spec, step) and valid_loss is None and is_owed
+
     def prepare_folder(self, step: int) -> None:
         """Drop what was logged after `step`, and write the config and the architecture. For rank 0 only."""
         self.folder.rewind(step)
+        retention.pin_if_no_longer_asked_for(self.folder, self.record)
         atomic.write_text(self.folder.config, dump_config(self.spec.resolved_config))
         if step == 0 or not self.folder.architecture.exists():
             with atomic.writing(self.folder.architecture) as partial:
@@ -199,15 +212,17 @@ class Trainer:
             f"{f'Continuing from step {done} of' if done else 'Training for'} {steps} steps: {ranks.size} x "
             f"{ranks.device.type}, {self.record.precision}. DeepSpeed's messages go to {self.folder.logs}."
         )
+        owes_validation = ranks.from_main(lambda: self.owes_validation(checkpoint))
+        self.record.best_valid_loss = ranks.from_main(lambda: retention.best_loss(self.folder, self.record))
         with self.reporting(done) as reporter, self.loaded_module(checkpoint) as train_module:
-            saver = Saver(config.checkpoint, self.folder, self.record, ranks, train_module.state)
+            saver = Saver(config.checkpoint, self.folder, self.record, ranks, train_module.state, done)
             loop = Loop(self.spec, self.spec.step_source, train_module, saver, reporter)
             with (
                 ranks.signals.deferred(),
                 ranks.watchdog.expecting_progress(config.train.timeout_minutes),
                 keeping_freed_memory(ranks.device.type),
             ):
-                result = loop.run(done + 1, last)
+                result = loop.run(done + 1, last, owes_validation=owes_validation)
                 ranks.barrier()  # no rank may leave before rank 0 has committed the checkpoint
             return result
 
@@ -238,11 +253,10 @@ class Trainer:
 
     def export(self, step: int) -> None:
         """Export the checkpoint of `step` to the run's `model` folder, unless done already. For rank 0."""
-        exported = read_export_info(self.folder.model)
-        if exported is None or exported.step != step:
+        checkpoint = Checkpoint.open(self.folder.checkpoint(step))
+        atomic.remove_partials(self.folder.path)
+        if not is_export_of(self.folder, checkpoint.manifest):
             log.info("Exporting the model.")
-            atomic.remove_partials(self.folder.path)
-            checkpoint = Checkpoint.open(self.folder.checkpoint(step))
             export_checkpoint(self.folder, checkpoint, self.folder.model, base=self.config.model)
 
 

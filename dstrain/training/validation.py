@@ -21,6 +21,16 @@ class Validation:
     """One dict for each generation, with the `prompt`, the reference `response` and the `prediction`."""
 
 
+def is_validation_due(spec: RunSpec, step: int) -> bool:
+    """Whether the config asks for a validation after `step`. Step 0 stands for the start."""
+    config = spec.config.validation
+    if spec.valid is None and not config.probes:
+        return False
+    if step == 0:
+        return config.at_start
+    return step == spec.schedule.steps or bool(config.every_steps and step % config.every_steps == 0)
+
+
 def validate(train_module: TrainModule, spec: RunSpec) -> Validation:
     """Score the current weights as the config's `validation` section asks. Call on every rank."""
     config = spec.config.validation

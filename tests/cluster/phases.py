@@ -45,7 +45,7 @@ def _tokenised(folder, reader, *_):
     return f"tokenising {name}"
 
 
-if "TEST_FAULTS" in os.environ and "SLURM_JOB_ID" in os.environ:
+if "TEST_FAULT" in os.environ or ("TEST_FAULTS" in os.environ and "SLURM_JOB_ID" in os.environ):
     _after(store, "build_entry", _tokenised)
     _after(trainer, "load_train_module", "loading")
     _after(TrainModule, "eval_losses", "validating")

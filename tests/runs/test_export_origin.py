@@ -49,6 +49,17 @@ def test_an_export_of_other_weights_at_the_same_step_is_passed_over(run, runs, m
     assert "is not from its run's latest checkpoint" in messages()
 
 
+def test_a_run_that_is_trained_to_its_end_again_exports_again(run, runs):
+    shutil.rmtree(run.checkpoint(4))
+    assert (dstrain.status(run.path).state, dstrain.status(run.path).model) == ("stopped", None)
+    train_here(run.config, f"output={run.path}", "train.lr=0.5", accept_changes=True)
+    new, old = saved_tensors(run.path), saved_tensors(runs / "first")
+    assert not all(new[name].equal(old[name]) for name in new)
+    assert_loads(run, new)
+    torch.testing.assert_close(dstrain.load(run.model).network.weights(), new, rtol=0, atol=0)
+    assert dstrain.status(run.path).state == "finished"
+
+
 def test_a_run_that_was_rolled_back_gives_its_checkpoint(run):
     shutil.rmtree(run.checkpoint(4))
     assert_loads(run, saved_tensors(run.path, step=2))

@@ -86,3 +86,14 @@ def test_a_log_that_is_emptied_during_a_run_goes_on_with_whole_lines(tmp_path):
     (tmp_path / "log").unlink()
     writer.append({"step": 2})
     assert (tmp_path / "log").read_text() == '{"step": 2}\n'
+
+
+@pytest.mark.parametrize("is_disk_full", [False, True])
+def test_scores_join_their_steps_line(tmp_path, is_disk_full):
+    log = tmp_path / ("absent" if is_disk_full else "") / "log"
+    writer = JsonlWriter(log)
+    writer.append({"step": 1, "loss": 0.1})
+    writer.amend({"step": 1, "valid_loss": 0.2})
+    log.parent.mkdir(exist_ok=True)
+    writer.amend({"step": 2, "valid_loss": 0.3})
+    assert read_jsonl(log) == [{"step": 1, "loss": 0.1, "valid_loss": 0.2}, {"step": 2, "valid_loss": 0.3}]

@@ -1,0 +1,83 @@
+"""Decide which of a run's checkpoints stay, and delete the others. For rank 0, with the run's lock held.
+
+Every decision is made from the checkpoints on the disk, so that none outlives what it rests on.
+"""
+
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+
+from dstrain.checkpoint.manifest import Damage, find_damage, read_manifest
+from dstrain.runs.folder import RunFolder
+from dstrain.runs.record import RunRecord
+from dstrain.storage import atomic
+
+PIN = "keep"
+"""The name of an empty file that exempts the checkpoint which holds it from pruning."""
+
+Records = Mapping[int, RunRecord]
+
+
+def saved_records(folder: RunFolder) -> dict[int, RunRecord]:
+    """Return the record of each checkpoint whose manifest can be read, by ascending step."""
+    records = {}
+    for step in folder.checkpoint_steps():
+        with suppress(Damage):
+            records[step] = RunRecord.model_validate(read_manifest(folder.checkpoint(step)).run)
+    return records
+
+
+def best_loss(folder: RunFolder, current: RunRecord) -> float | None:
+    """Return the loss that a step must beat to be the best: that of a checkpoint which is still there."""
+    records = saved_records(folder)
+    return next((records[step].valid_loss for step in _best(folder, records, current)), None)
+
+
+def is_pinned(folder: RunFolder, step: int) -> bool:
+    return (folder.checkpoint(step) / PIN).exists()
+
+
+def pin_if_no_longer_asked_for(folder: RunFolder, current: RunRecord) -> None:
+    """Pin what earlier settings asked to keep, unless the `current` ones ask for it in the same way."""
+    records = saved_records(folder)
+    latest_by_settings = {_settings_of(saved): step for step, saved in records.items()}
+    for latest in latest_by_settings.values():
+        earlier = records[latest]
+        seen = {step: saved for step, saved in records.items() if step <= latest}
+        steps = _multiples(seen, earlier) - _multiples(seen, current)
+        if not (current.keeping.keep_best and current.validates_like(earlier)):
+            steps |= _best(folder, seen, earlier)
+        for step in steps:
+            (folder.checkpoint(step) / PIN).touch()
+
+
+def prune(folder: RunFolder, current: RunRecord) -> None:
+    """Delete every checkpoint but the latest, the pinned and those that the `current` settings keep.
+
+    One whose manifest cannot be read stays, since nothing tells whether it was to be kept.
+    """
+    records = saved_records(folder)
+    kept = {*list(records)[-current.keeping.keep :], *_multiples(records, current)}
+    for step in records.keys() - kept - _best(folder, records, current):
+        if not is_pinned(folder, step):
+            atomic.discard(folder.checkpoint(step))
+
+
+def _settings_of(record: RunRecord) -> str:
+    """Name all that decides which checkpoints last."""
+    return repr((record.keeping.keep_every, record.keeping.keep_best, record.valid_data, record.scoring))
+
+
+def _multiples(steps: Collection[int], asker: RunRecord) -> set[int]:
+    every = asker.keeping.keep_every
+    return {step for step in steps if every and step % every == 0}
+
+
+def _best(folder: RunFolder, records: Records, asker: RunRecord) -> set[int]:
+    """Return the step that the `keep_best` of `asker` keeps, if there is one."""
+    scored = sorted(
+        (saved.valid_loss, step)
+        for step, saved in records.items()
+        if asker.keeping.keep_best and saved.valid_loss is not None and asker.validates_like(saved)
+    )
+    whole = (step for _, step in scored if not find_damage(folder.checkpoint(step), checksums=False))
+    return next(({step} for step in whole), set())
