@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 from dstrain.config.data import Source, as_source
 from dstrain.data.reading import read_examples
 from dstrain.distributed.launch import reporting_errors_once
+from dstrain.errors import UserError
 from dstrain.evaluation.answers import Answer, required_fields
+from dstrain.evaluation.saved_answers import SavedAnswers
 from dstrain.evaluation.settings import EvaluationSettings
 from dstrain.evaluation.summary import summarise
 
@@ -93,6 +95,12 @@ def evaluate_predictions(
         {'exact_match': 100.0, 'rouge_l': 100.0}
     """
     required_fields(metrics)
-    examples = list(read_examples(as_source(predictions)))[:limit]
+    source = as_source(predictions)
+    if (newer := SavedAnswers.beside(Path(source.path).expanduser())).exist():
+        raise UserError(
+            f"The command that writes {source.path} has not finished, so the file is missing or out of date. "
+            f"Run that command again, or delete {newer.folder} to give it up."
+        )
+    examples = list(read_examples(source))[:limit]
     rows = [(Answer.from_row(example, metrics), example) for example in examples]
     return summarise(metrics, rows, per_task, per_category)

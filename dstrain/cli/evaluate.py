@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from dstrain.cli import options
+from dstrain.cli.exiting import resumable
 from dstrain.cli.inference_options import with_inference_options
 from dstrain.errors import UserError
 
@@ -20,6 +21,7 @@ _TEMPLATE_HELP = (
 
 
 @with_inference_options()
+@resumable()
 def evaluate(
     model: Annotated[str | None, Argument(help=options.MODEL_HELP)] = None,
     data: Annotated[str | None, Option(help="Rows with a prompt and a response.")] = None,

@@ -17,3 +17,12 @@ def exiting_on_signal() -> Iterator[None]:
     except Interrupted as interruption:
         print(interruption, file=sys.stderr)
         raise typer.Exit(interruption.exit_code) from None
+
+
+@contextmanager
+def resumable() -> Iterator[None]:
+    """Mark a command that keeps its work as it goes: at a Slurm job's time limit, it ends and requeues."""
+    from dstrain.scheduler.preemption import requeueing_alone
+
+    with exiting_on_signal(), requeueing_alone():
+        yield

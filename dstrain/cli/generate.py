@@ -6,12 +6,14 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from dstrain.cli import options
+from dstrain.cli.exiting import resumable
 from dstrain.cli.inference_options import with_inference_options
 from dstrain.distributed.identity import is_main_process
 from dstrain.errors import UserError
 
 
 @with_inference_options()
+@resumable()
 def generate(
     model: Annotated[str, Argument(help=options.MODEL_HELP)],
     prompt: Annotated[str | None, Option(help="One prompt to answer.")] = None,

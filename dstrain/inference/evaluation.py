@@ -1,12 +1,14 @@
 """Run a model on a test set, on one rank or several, and score its answers."""
 
 import logging
+import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from dstrain.data.example import Example
 from dstrain.evaluation.answers import required_fields
 from dstrain.evaluation.settings import EvaluationSettings
 from dstrain.evaluation.summary import Row, by_task, summarise
@@ -29,6 +31,15 @@ def evaluate_rows(replicas: Replicas, values: dict[str, Any]) -> dict[str, Any]:
     if settings.output and replicas.is_main:
         check_writable(settings.output)
     replicas = replace(replicas, check=partial(_check_method, settings.metrics, replicas.inference.decoding))
+    answers = math.inf if settings.all_experts else len(examples)
+    with replicas.resuming(settings.output, values, answers) as resuming:
+        return _evaluate(resuming, settings, by_template)
+
+
+def _evaluate(
+    replicas: Replicas, settings: EvaluationSettings, by_template: Mapping[str | None, list[Example]]
+) -> dict[str, Any]:
+    examples = [example for own in by_template.values() for example in own]
 
     def answered_by(experts: Sequence[str | None]) -> list[Row]:
         answers = replicas.answer(examples, required_fields(settings.metrics), experts)

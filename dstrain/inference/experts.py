@@ -12,8 +12,11 @@ from pydantic import PositiveInt
 
 from dstrain.config.base import Settings
 from dstrain.config.experts import QUERIES
+from dstrain.data.cache.key import file_digest
+from dstrain.data.cache.store import cache_folder
 from dstrain.data.example import Example
 from dstrain.errors import UserError
+from dstrain.evaluation.saved_answers import digest
 from dstrain.experts.embedder import Embedder
 from dstrain.experts.library import Library
 from dstrain.experts.retrieval import Router
@@ -46,7 +49,7 @@ class Experts:
     """
 
     def __init__(self, library: Library, device: torch.device, dtype: torch.dtype) -> None:
-        self.library, self._device, self._dtype = library, device, dtype
+        self.library, self._device, self.dtype = library, device, dtype
         self.names = [expert.name for expert in library.experts()]
         """The names of the experts that the library had when it was loaded."""
         self._methods: dict[str, Method] = {}
@@ -122,10 +125,10 @@ class Experts:
         expert = StoredModel.named(str(folder))
         is_trimmed = expert.info and expert.info.kept_ids
         if not expert.adapter or is_trimmed or saved_heads(folder) or _changes_network(expert):
-            return load_folder(expert.name, self._device, self._dtype)
+            return load_folder(expert.name, self._device, self.dtype)
         network, slot = self._base
         expert.adapter.check_fit(network.model, expert.name)
-        check_adapter(expert.adapter, self._dtype, expert.name)
+        check_adapter(expert.adapter, self.dtype, expert.name)
         slot.put(expert.adapter)
         return Model(self._method(expert, folder, network.architecture), network)
 
@@ -141,7 +144,7 @@ class Experts:
             raise UserError(
                 f"{base.name} no longer has the weights that the experts were trained on. {advice}"
             )
-        network = pretrained.meta_model.replica(self._device, self._dtype)
+        network = pretrained.meta_model.replica(self._device, self.dtype)
         return network, AdapterSlot(network.model)
 
     def _method(self, expert: StoredModel, folder: Path, base: Architecture) -> Method:
@@ -157,6 +160,13 @@ class Experts:
             )
             self._methods[key] = method_of(own)
         return self._methods[key]
+
+
+def expert_fingerprint(experts: Experts, name: str) -> str:
+    """Hash all that an expert's answers depend on, without loading it."""
+    files = sorted(path for path in experts.library.folder(name).rglob("*") if path.is_file())
+    contents = [file_digest(path, cache_folder(None)) for path in files]
+    return digest(experts.library.manifest.base.fingerprint, experts.dtype, contents)
 
 
 def _changes_network(expert: StoredModel) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, cast, overload
 
 import torch
+import xxhash
 
 from dstrain.config.schema import MethodConfig
 from dstrain.data.example import Example
@@ -119,6 +120,17 @@ class Model:
         """Run `Method.generate` on a `Request` without gradients, and return a `Generation` for each row."""
         with keeping_freed_memory(self.network.device.type):
             return generated(self.method, self.network, request)
+
+
+def model_fingerprint(model: Model) -> str:
+    """Hash all that a model's answers depend on: its method, config, tokenizer and every weight."""
+    method, network = model.method, model.network
+    config = network.model.config.to_dict() | {"_name_or_path": None}
+    about = type(method), method.settings, method.max_length, method.layout.fingerprint, config
+    content = xxhash.xxh3_128(ascii((*about, network.vocabulary.kept.tolist())).encode())
+    for weight in network.parameters():
+        content.update(weight.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    return content.hexdigest()
 
 
 def as_diffusion(method: Method, purpose: str) -> Diffusion:

@@ -30,12 +30,14 @@ def write_rows(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
 def answer_rows(replicas: Replicas, source: dict[str, Any], output: str | None) -> list[dict[str, Any]]:
     """Run `dstrain.generate` on this rank. Only rank 0 writes and returns the rows."""
     examples = list(read_examples(Source.parse(source), need_response=False))
-    if output and replicas.is_main:
-        check_writable(Path(output))
-    answers = replicas.answer(examples, ["prediction"])
-    if not replicas.is_main:
-        return []
-    rows = [answer.to_row(example) for answer, example in zip(answers, examples, strict=True)]
-    if output:
-        write_rows(Path(output), rows)
-    return rows
+    path = Path(output) if output else None
+    if path and replicas.is_main:
+        check_writable(path)
+    with replicas.resuming(path, source, len(examples)) as resuming:
+        answers = resuming.answer(examples, ["prediction"])
+        if not replicas.is_main:
+            return []
+        rows = [answer.to_row(example) for answer, example in zip(answers, examples, strict=True)]
+        if path:
+            write_rows(path, rows)
+        return rows

@@ -3,8 +3,9 @@
 import logging
 import pkgutil
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,19 +23,22 @@ from dstrain.distributed.worker import Job
 from dstrain.errors import UserError
 from dstrain.evaluation.answers import Answer
 from dstrain.evaluation.asking import ask
+from dstrain.evaluation.saved_answers import SavedAnswers, digest
 from dstrain.experts.library import library_at
-from dstrain.inference.experts import Experts, Routing
-from dstrain.inference.model import Check, Model, load_folder, placement
+from dstrain.inference.experts import Experts, Routing, expert_fingerprint
+from dstrain.inference.model import Check, Model, load_folder, model_fingerprint, placement
 from dstrain.inference.run_loading import RunLoader
 from dstrain.methods.base import Request
 from dstrain.runs.export_origin import warn_if_out_of_date
 from dstrain.runs.folder import RunFolder
+from dstrain.scheduler.preemption import requeueing
 
 log = logging.getLogger(__name__)
 
 Loaded = Model | Experts
 
-_ROWS_AT_ONCE = 256
+ROWS_AT_ONCE = 256
+"""The rows that a rank answers between two saves of its answers."""
 
 
 def load_model(
@@ -79,6 +83,26 @@ class Replicas:
     """The job's ranks, or None if this process works alone."""
     check: Check | None = None
     """Refuses a model before its weights load. By default, one that cannot take the decoding options."""
+    saved: SavedAnswers | None = None
+    """Where answers are kept until the work is done, if anywhere."""
+
+    @contextmanager
+    def resuming(self, output: Path | None, command: Any, rows: float) -> Iterator["Replicas"]:
+        """Yield replicas that keep their answers until the block succeeds, and go on from earlier ones.
+
+        Args:
+            output: The file that the block writes, if any.
+            command: What tells this work from other work on the same model.
+            rows: The number of answers to come. A single batch has nothing to resume from.
+        """
+        if output:
+            saved = SavedAnswers.beside(output)
+        else:
+            name = Path(self.model).resolve() if isinstance(self.model, str) else None
+            saved = SavedAnswers.in_cache(name, self.inference, command)
+        yield replace(self, saved=saved if rows > ROWS_AT_ONCE else None)
+        if self.is_main:
+            saved.clear()
 
     @property
     def is_main(self) -> bool:
@@ -143,16 +167,41 @@ class Replicas:
         groups = defaultdict(list)
         for key in share:
             groups[experts[key]].append(key)
+        names = self._saved_names(examples, groups, fields) if self.saved else {}
+        found = {key: self.saved.get(name) for key, name in names.items()} if self.saved else {}
+        answers = {key: answer for key, answer in found.items() if answer}
+        if answers:
+            log.info(f"Continuing: {len(answers) / len(share):.0%} of the rows have their answers already.")
+        # The batches are those of an unbroken job, since a row's batch affects its rounding.
         batches = [
-            (expert, keys[start : start + _ROWS_AT_ONCE])
+            (expert, missing)
             for expert, keys in groups.items()
-            for start in range(0, len(keys), _ROWS_AT_ONCE)
+            for start in range(0, len(keys), ROWS_AT_ONCE)
+            if (missing := [key for key in keys[start : start + ROWS_AT_ONCE] if key not in answers])
         ]
-        answers: dict[int, Answer] = {}
         for expert, keys in track(batches, "answering", console=console, transient=True, disable=quiet):
             given = self._ask(expert, [examples[key] for key in keys], keys, fields)
             answers.update(zip(keys, given, strict=True))
+            if self.saved:
+                self.saved.add({names[key]: answers[key] for key in keys})
         return [answers[key] for key in share]
+
+    def _saved_names(
+        self, examples: Sequence[Example], groups: Mapping[str | None, list[int]], fields: Collection[str]
+    ) -> dict[int, str]:
+        """Name each row's answer by a hash of all that it depends on."""
+        names: dict[int, str] = {}
+        loaded = self.loaded
+        options = self.inference.model_dump(exclude={"batch_tokens", "precision", *Routing.model_fields})
+        for expert, keys in groups.items():
+            model = (
+                expert_fingerprint(loaded, str(expert))
+                if isinstance(loaded, Experts)
+                else model_fingerprint(loaded)
+            )
+            asking = digest(model, expert, options, sorted(fields))
+            names |= {key: digest(asking, key, replace(examples[key], origin="")) for key in keys}
+        return names
 
     def _ask(
         self, expert: str | None, rows: list[Example], keys: list[int], fields: Collection[str]
@@ -195,4 +244,5 @@ def run_on_replicas(
 
 def on_rank(ranks: Ranks, work: str, arguments: dict[str, Any], model: str, inference: dict[str, Any]) -> Any:
     """Call the function named `work` with this rank's `Replicas`, for `run_on_replicas`."""
-    return pkgutil.resolve_name(work)(Replicas(model, Inference.parse(inference), ranks), **arguments)
+    with requeueing(ranks):
+        return pkgutil.resolve_name(work)(Replicas(model, Inference.parse(inference), ranks), **arguments)

@@ -23,6 +23,10 @@ class Eventful(Diffusion):
         faults.reach(batch.step, dist.get_rank())
         return super().loss(network, batch)
 
+    def generate(self, network, request):
+        faults.reach(f"row {request.keys[0]}", dist.get_rank() if dist.is_initialized() else 0)
+        return super().generate(network, request)
+
 
 class EventfulSft(Sft):
     def before_step(self, examples, step):
