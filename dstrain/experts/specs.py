@@ -123,8 +123,15 @@ def _check_model(config: Config) -> None:
 
 def _check_method(method: Method) -> None:
     architecture = method.architecture
-    if architecture.family == "masked" or architecture.diffusion or method.heads() or method.state():
+    if architecture.family == "masked" or architecture.diffusion or method.heads() or _has_state(method):
         raise UserError("Experts are trained with method.name=sft, on a causal or a seq2seq model.")
+
+
+def _has_state(method: Method) -> bool:
+    try:
+        return bool(method.state())
+    except (AttributeError, AssertionError):  # state that only `start` creates, as bilevel's
+        return True
 
 
 def _grouped(config: Config, column: str | None) -> Config:
