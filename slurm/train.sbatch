@@ -83,6 +83,7 @@ trap - ERR
 set +eu
 
 {{environment}}
+export DSTRAIN_BATCH_NODE=$(slurm sinfo --all --noheader --format=%N=%o --nodes="$SLURMD_NODENAME")
 # Triton's usual cache is in the home folder, where nodes would race over NFS.
 export TRITON_CACHE_DIR="${TRITON_CACHE_DIR:-$(mktemp -u /tmp/dstrain-triton-XXXXXXXXXX)}"
 

@@ -104,7 +104,7 @@ def messages():
     lines = []
     handler = logging.Handler()
     handler.emit = lambda record: lines.append(record.getMessage())
-    layers = ("api", "preflight", "inference", "training", "runs", "methods", "models")
+    layers = ("api", "preflight", "inference", "training", "runs", "methods", "models", "scheduler")
     loggers = [logging.getLogger(f"dstrain.{layer}") for layer in layers]
     for logger in loggers:
         logger.setLevel(logging.INFO)

@@ -144,6 +144,10 @@ def _first_address() -> str:
 
 
 def _configured_address(node: str) -> str:
+    """Return a node's `NodeAddr`. The script from `submit` looks its own up, as a container has no sinfo."""
+    name, _, address = os.environ.get("DSTRAIN_BATCH_NODE", "").partition("=")
+    if name == node and address:
+        return address
     try:
         return run_command("sinfo", "--all", "--noheader", f"--nodes={node}", "--format=%o").splitlines()[0]
     except (DstrainError, IndexError):

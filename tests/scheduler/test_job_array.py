@@ -10,12 +10,12 @@ from dstrain.experts.library import open_library
 from tests import tiny
 from tests.cluster import faults
 from tests.cluster.processes import errors, losses, wait_for
-from tests.experts.samples import ANIMALS, NUMBERS, fill_here, library_config, rows_of
+from tests.experts.samples import TASKS, fill_here, library_config, rows_of
 from tests.launching import DSTRAIN
 
 
-def test_two_tasks_write_at_once_and_one_is_requeued(slurm, lm, embedder):
-    rows = tiny.write_rows(Path("rows.jsonl").absolute(), rows_of(ANIMALS, NUMBERS))
+def test_three_experts_share_the_largest_array_of_two_tasks_and_one_is_requeued(slurm, lm, embedder):
+    rows = tiny.write_rows(Path("rows.jsonl").absolute(), rows_of(*TASKS))
     config = library_config(
         "library", lm("t5"), rows, embedder, "method.name=tests.cluster.faulty_methods:EventfulSft"
     )
@@ -37,6 +37,6 @@ def test_two_tasks_write_at_once_and_one_is_requeued(slurm, lm, embedder):
     assert "Continuing from step 2 of 3" in said and not errors(said)
 
     library, unbroken = open_library("library"), open_library(fill_here(config, "output=unbroken").library)
-    assert [expert.name for expert in library.experts()] == [ANIMALS, NUMBERS]
-    for name in (ANIMALS, NUMBERS):
+    assert [expert.name for expert in library.experts()] == sorted(TASKS)
+    for name in TASKS:
         assert losses(library.run(name).path) == pytest.approx(losses(unbroken.run(name).path), rel=1e-4)

@@ -54,6 +54,12 @@ def test_a_job_that_was_just_cancelled_stays_so(state):
     assert requeue_with(state=state) is None
 
 
+def test_sigterm_requeues_in_a_grace_time_and_after_a_time_limit_that_cut_the_save_short():
+    os.environ["SLURM_JOB_ID"] = "7"
+    assert requeue_with([signal.SIGTERM], "RUNNING 2026-01-05T10:00:00 None") == "requeue Incomplete 7"
+    assert requeue_with([signal.SIGTERM], "COMPLETING N/A TimeLimit") == "requeue 7"
+
+
 def test_requeues_are_bounded_by_default(warnings):
     os.environ.update(SLURM_JOB_ID="7", SLURM_RESTART_COUNT="20")
     assert requeue_with() is None

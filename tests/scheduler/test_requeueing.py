@@ -6,9 +6,13 @@ from pathlib import Path
 
 import pytest
 
+import dstrain
 from dstrain.config.loading import dump_config
+from dstrain.inference.replicas import ROWS_AT_ONCE
+from tests import tiny
 from tests.cluster import faults, phases
 from tests.cluster.processes import errors, losses, saved_steps
+from tests.launching import train_here
 
 TWO_NODES = ["--nodes", "2", "--gpus-per-node", "0", "--time", "60"]
 ODD_VARIABLES = {"SQUEUE_STATES": "PENDING", "SQUEUE_USERS": "nobody", "SCANCEL_PARTITION": "urgent"}
@@ -73,6 +77,20 @@ def test_under_the_users_own_script_the_ranks_requeue(slurm, phased_config, unbr
 
     check_finished(slurm, job, log, 3, unbroken)
     assert not errors(log.read_text())
+
+
+def test_generate_is_requeued_and_goes_on_to_the_same_answers(slurm, config):
+    train_here(config)
+    tiny.write_rows(Path("rows.jsonl"), tiny.make_rows(ROWS_AT_ONCE + 2))
+    dstrain.generate("run", "rows.jsonl", "whole.jsonl", decoding={"steps": 1}, ranks=1)
+    planned = faults.schedule((f"row {ROWS_AT_ONCE}", "hold", None), ("row 0", "raise", None))
+    words = ["--", "generate", "run", "--input", "rows.jsonl", "--output", "out.jsonl", "--steps", "1"]
+    job, log = slurm.submit("--gpus-per-node", "0", "--time", "60", *words, **planned)
+    slurm.wait_for_pause(job, log)
+    slurm.ask("scancel", "--signal=USR2", job)
+    ending = slurm.ending(job)
+    assert (ending["JobState"], ending["Restarts"]) == ("COMPLETED", "1"), log.read_text()
+    assert Path("out.jsonl").read_bytes() == Path("whole.jsonl").read_bytes()
 
 
 def test_scancel_saves_and_never_requeues(slurm, config):
