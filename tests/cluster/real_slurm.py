@@ -43,6 +43,8 @@ PartitionName=main Nodes=ALL Default=YES PreemptMode=OFF
 PartitionName=spare Nodes=ALL PreemptMode=REQUEUE GraceTime=300
 PartitionName=urgent Nodes=ALL PreemptMode=OFF PriorityTier=2
 """
+# A node sees only its own processes, so slurmd can signal no others. The shell reaps the orphans.
+_NODE = ["unshare", "--pid", "--mount-proc", "--kill-child", "bash", "-c", '"$@"; exit', "node"]
 _OVER = {"COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED"}
 
 
@@ -132,14 +134,7 @@ def running_slurm(folder, network):
     slurm.ask(find("mungekey"), "--create", f"--keyfile={folder}/munge.key")
     files = {"socket": "sock", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
     munge = [f"--{option}={folder}/munge.{suffix}" for option, suffix in files.items()]
-    own_folder = [
-        "unshare",
-        "--mount",
-        "sh",
-        "-c",
-        'mount --bind "$0-n2" "$0" && exec "$@"',
-        slurm.node_local,
-    ]
+    own_folder = ["sh", "-c", 'mount --bind "$0-n2" "$0" && exec "$@"', slurm.node_local]
     with ExitStack() as stack:
         daemons = [stack.enter_context(_daemon(slurm, find("munged"), "--foreground", "--force", *munge))]
 
@@ -150,8 +145,8 @@ def running_slurm(folder, network):
         wait_for(lambda: is_up((folder / "munge.sock").exists()))
         daemons += [
             stack.enter_context(_daemon(slurm, find("slurmctld"), "-D", "-c")),
-            stack.enter_context(_daemon(slurm, find("slurmd"), "-D", "-N", "n1")),
-            stack.enter_context(_daemon(slurm, *own_folder, find("slurmd"), "-D", "-N", "n2")),
+            stack.enter_context(_daemon(slurm, *_NODE, find("slurmd"), "-D", "-N", "n1")),
+            stack.enter_context(_daemon(slurm, *_NODE, *own_folder, find("slurmd"), "-D", "-N", "n2")),
         ]
         wait_for(lambda: is_up(slurm.run("sinfo", "-h", "-p", "main", "-o", "%D %t").stdout == "2 idle\n"))
         try:
@@ -170,5 +165,5 @@ def _daemon(slurm, *command):
     try:
         yield process
     finally:
-        process.terminate()
+        process.kill()  # unshare ignores SIGTERM
         process.wait(PATIENCE_SECONDS)

@@ -77,8 +77,8 @@ def cluster_with(config, most_jobs):
     refusal = "echo 'sbatch: error: QOSMaxSubmitJobPerUserLimit' >&2; exit 1"
     programs = {
         "scontrol": f"echo '{config}'",
-        "sbatch": f"for word; do case $word in --array=0-*) [ ${{word#*0-}} -lt {most_jobs} ] || {{ {refusal}; }}"
-        "\nesac; done; echo 42",
+        "sbatch": "for word; do case $word in --array=0-*)\n"
+        f"[ ${{word#*0-}} -lt {most_jobs} ] || {{ {refusal}; }}\nesac; done; echo 42",
     }
     for name, code in programs.items():
         Path(name).write_text(f"#!/bin/sh\n{code}\n")
