@@ -23,7 +23,8 @@ def block_time_limit_signals() -> None:
 def handling(numbers: Iterable[signal.Signals], handler: Any) -> Iterator[None]:
     """Install `handler` for the signals `numbers` in the block, and let any pending ones through.
 
-    Only the main thread can handle signals, so on any other this does nothing.
+    Only the main thread can handle signals, so on any other this does nothing. A signal that the block has
+    set to be ignored stays so.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -35,7 +36,8 @@ def handling(numbers: Iterable[signal.Signals], handler: Any) -> Iterator[None]:
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for number, earlier in previous.items():
-            signal.signal(number, earlier)
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, earlier)
 
 
 class Signals:

@@ -107,6 +107,9 @@ def requeue(ranks: "Ranks") -> None:
     if job_id() is None:
         return
     ranks.signals.defer_from_now()  # Slurm ends a requeued job with SIGTERM
+    if os.environ.get(SCRIPT_REQUEUES_VARIABLE):
+        # srun sends it too, once a rank has exited. A death by it would hide the exit code from the script.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     posts = ranks.post_to_main(" ".join(number.name for number in set(ranks.signals.received)))
     if ranks.is_main:
         _requeue_after({signal.Signals[name] for post in posts for name in post.split()})

@@ -1,6 +1,8 @@
 """A method whose import lets `faults` act in each phase of a job."""
 
+import atexit
 import os
+import time
 from functools import wraps
 from pathlib import Path
 
@@ -51,3 +53,5 @@ if "TEST_FAULT" in os.environ or ("TEST_FAULTS" in os.environ and "SLURM_JOB_ID"
     _after(TrainModule, "eval_losses", "validating")
     _after(writer, "_write_file", "saving")
     _after(export, "write_export", "exporting")
+    if os.environ.get("SLURM_PROCID") == "1":  # a slower node, which srun ends once the other rank has left
+        atexit.register(time.sleep, 4)

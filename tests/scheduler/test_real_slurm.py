@@ -54,7 +54,7 @@ def test_srun_alone_makes_ranks_and_each_job_has_its_own_port(slurm):
         "print(who(), *map(os.environ.get, ['OMP_NUM_THREADS', 'MASTER_ADDR', 'MASTER_PORT']), flush=True)"
     )
     who = f"{sys.executable} who.py"
-    script = f"{who}; srun -N1 -n1 {who}; srun --mpi=pmi2 {who}"
+    script = f"{who}; srun --quiet -N1 -n1 {who}; srun --quiet --mpi=pmi2 {who}"
     jobs = [
         slurm.ask("sbatch", "--parsable", "-N2", "--ntasks-per-node=2", "--wrap", script) for _ in range(2)
     ]
