@@ -36,6 +36,7 @@ setup(
         "psutil>=7.2,<8",
         "pyarrow>=27",
         "pydantic>=2.14,<3",
+        "pydantic-core",  # pydantic pins its version
         "PyYAML>=6,<7",
         "regex>=2025.10",
         "rich>=15,<16",
