@@ -74,12 +74,15 @@ def test_generate_goes_on_to_the_same_file(runs, asked):
 
 
 def test_evaluate_goes_on_without_an_output_file(runs, asked):
+    saved = cache_folder(None) / "answers"
+    of_other_tests = set(saved.glob("*"))
     command = dstrain.evaluate, runs / "first", "rows.jsonl", ["chrf", "loss", "elbo"]
     whole = command[0](*command[1:], draws=2, **OPTIONS)
     interrupted(asked, 3, *command, draws=2, **OPTIONS)
+    assert len(set(saved.iterdir()) - of_other_tests) == 1
     assert command[0](*command[1:], draws=2, **OPTIONS) == whole
     assert asked == list(range(3, ROWS))
-    assert not list((cache_folder(None) / "answers").iterdir())
+    assert set(saved.iterdir()) == of_other_tests
 
 
 @pytest.mark.parametrize("change", ["model", "decoding", "precision", "row", "damage"])
