@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from dstrain.distributed.launch import run_job
@@ -38,13 +39,21 @@ def reach(moment, rank):
         raise ValueError("a planted bug")
     if action == "hang":
         time.sleep(3600)
-    elif action == "hold":  # for longer than any job could wait
-        Path("paused").touch()
-        time.sleep(3600)
+    elif action == "hold":
+        _hold()
     elif action == "pause":
         _pause()
     else:
         os.kill(os.getpid(), signal.Signals[action])
+
+
+def _hold():
+    """Hold a Slurm job for longer than it could wait. Of the ranks that get here, only the first says so."""
+    start = f"{os.environ['SLURM_JOB_ID']}.{os.environ.get('SLURM_RESTART_COUNT', 0)}"
+    with suppress(FileExistsError):
+        Path(f"held in {start}").touch(exist_ok=False)
+        Path("paused").touch()
+    time.sleep(3600)
 
 
 def _pause():

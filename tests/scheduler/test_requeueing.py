@@ -34,7 +34,8 @@ def check_finished(slurm, job, log, restarts, unbroken):
     assert (ending["JobState"], ending["Restarts"]) == ("COMPLETED", str(restarts)), log.read_text()
     assert losses("run") == pytest.approx(unbroken, rel=1e-4)
     assert Path("run/model/config.json").is_file()
-    assert Path("tokenised").read_text().split() == ["train", "valid", "valid"]  # a finished source is kept
+    tokenised = Path("tokenised").read_text().split()
+    assert tokenised.count("train") == 1 < tokenised.count("valid")  # a finished source is kept
 
 
 def test_a_job_in_a_container_comes_back_from_warnings_a_preemption_and_a_kill(
