@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from dstrain.distributed.memory import return_freed_memory
 from dstrain.engine.units import disjoint_units, gather_units
 from dstrain.errors import first_line
 from dstrain.models.autoregressive import add_reference
@@ -102,6 +103,7 @@ def trace(workload: Workload, dtype: torch.dtype, device: str) -> Footprint:
     `device`, "cpu" or "cuda", is where the job would run. If the loss raises, the footprint is guessed from
     the model's sizes, and `obstacle` says why.
     """
+    return_freed_memory()  # each weight is allocated for a moment, and the heap would keep their addresses
     spec, meta_model = workload.spec, synthetic_meta_model(workload.spec)
     network = meta_model.network
     if spec.config.model.trim_vocab:

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import sys
 
 import pytest
 from safetensors.torch import load_file
@@ -16,6 +17,7 @@ from dstrain.methods.diffusion.method import Diffusion
 from dstrain.planning.memory import Memory
 from dstrain.runs.folder import RunFolder
 from dstrain.scheduler.site import Site
+from tests.cluster.processes import run
 from tests.launching import train_here
 
 GIB = 2**30
@@ -88,6 +90,18 @@ def test_each_remedy_for_a_job_that_is_too_large_fits():
     for remedy in (plan.remedies[0], plan.remedies[-1]):
         larger = site.model_copy(update={"nodes": remedy.nodes})
         assert dstrain.plan("diffusion-xlmr-xl", remedy.overrides, site=larger).fits
+
+
+def test_a_plan_leaves_no_address_space_behind():
+    """A process that has more of it than the machine has memory can no longer fork."""
+    program = (
+        "import dstrain, psutil\n"
+        "for _ in range(2):\n"
+        "    dstrain.plan('diffusion-xlmr-xl')\n"
+        "    print(psutil.Process().memory_info().data)"
+    )
+    first, second = map(int, run([sys.executable, "-c", program], HF_HUB_OFFLINE="1").stdout.split())
+    assert second - first < GIB / 4
 
 
 def test_a_step_takes_at_least_the_hosts_time():
