@@ -86,7 +86,8 @@ class JobState(NamedTuple):
 
     @property
     def is_running(self) -> bool:
-        return self.state == "RUNNING"
+        # A SIGCONT precedes a warning or a pre-emption, and shows as SIGNALING until every node has answered.
+        return self.state in ("RUNNING", "SIGNALING")
 
 
 def job_state(job: str) -> JobState:

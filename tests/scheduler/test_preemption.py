@@ -60,6 +60,14 @@ def test_sigterm_requeues_in_a_grace_time_and_after_a_time_limit_that_cut_the_sa
     assert requeue_with([signal.SIGTERM], "COMPLETING N/A TimeLimit") == "requeue 7"
 
 
+def test_a_job_requeues_while_slurm_is_still_signalling_its_other_nodes():
+    os.environ["SLURM_JOB_ID"] = "7"
+    assert requeue_with([signal.SIGTERM], "SIGNALING N/A None") is None
+    assert requeue_with([signal.SIGTERM], "SIGNALING 2026-01-05T10:00:00 None") == "requeue Incomplete 7"
+    Path("requeued").unlink()
+    assert requeue_with(state="SIGNALING N/A None") == "requeue Incomplete 7"
+
+
 def test_requeues_are_bounded_by_default(warnings):
     os.environ.update(SLURM_JOB_ID="7", SLURM_RESTART_COUNT="20")
     assert requeue_with() is None
