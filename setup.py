@@ -28,6 +28,7 @@ setup(
     install_requires=[
         "datasets>=5.2,<6",
         "deepspeed==0.20.3",  # dstrain.engine relies on internals of ZeRO-3
+        "hjson",  # DeepSpeed reads its files with it
         "huggingface_hub>=2.8,<3",
         "jinja2>=3.1,<4",
         "mpi4py>=4.1,<5",

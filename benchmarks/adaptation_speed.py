@@ -25,6 +25,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("dllm", type=Path, help="a checkout of github.com/ZHZisZZ/dllm")
+    parser.add_argument("--set", nargs="*", default=[], help="settings to change in the recipes")
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--micro-batches", type=int, nargs="+", default=[16, 8, 4], help="for dllm")
@@ -38,7 +39,7 @@ def compare(recipe: str, options: argparse.Namespace) -> dict:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         settings = [f"output={scratch / 'peer'}", f"data.train={options.data}", "data.valid=null"]
-        settings += [f"train.steps={options.steps}", f"train.batch_size={options.batch_size}"]
+        settings += [f"train.steps={options.steps}", f"train.batch_size={options.batch_size}", *options.set]
         (config := scratch / "config.yaml").write_text(dump_config(load_config(recipe, settings)))
         ours = time_dstrain(config, scratch / "dstrain")
         peers = {f"dllm, {size}": time_peer(config, size, options.dllm) for size in options.micro_batches}

@@ -27,6 +27,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--micro-batches", type=int, nargs="*", default=[32, 64], help="for the peer")
+    parser.add_argument("--micro-batch-tokens", type=int, default=4096, help="for dstrain")
     parser.add_argument("--tuned-peer", action="store_true", help=argparse.SUPPRESS)  # now always so
     parser.add_argument("--dllm", type=Path, help="a checkout of github.com/ZHZisZZ/dllm")
     parser.add_argument("--trim-vocab", action="store_true", help="also time dstrain with model.trim_vocab")
@@ -81,7 +82,7 @@ def write_config(scratch: Path, options: argparse.Namespace) -> Path:
         "model": {"name": options.model},
         "method": {"name": "diffusion", "length_weight": 0},
         "data": {"train": scratch / "rows.jsonl"},
-        "train": {"batch_size": options.batch_size},
+        "train": {"batch_size": options.batch_size, "micro_batch_tokens": options.micro_batch_tokens},
     }
     (scratch / "config.yaml").write_text(dump_config(load_config(values)))
     return scratch / "config.yaml"

@@ -42,7 +42,7 @@ def train_plainly(parameters, step_loss, rates, train):
     for step, rate in enumerate(rates, 1):
         for group in optimizer.param_groups:
             group["lr"] = rate
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=False)
         loss = step_loss(step)
         loss.backward()
         norms.append(

@@ -15,7 +15,10 @@ WORDS = {
 }  # fmt: skip
 UNUSED_WORDS = ["Zebra", "zebra", "Tiger", "tiger", "Kamel", "camel"]
 
-MASKED_TYPES = types_in("masked")
+RELATIVES = ["data2vec-text", "ernie", "eurobert", "gte", "jina_embeddings_v3", "nomic_bert"]
+RELATIVES += ["roberta-prelayernorm"]
+"""Masked LMs that are close to others, and that only the tests of packing run."""
+MASKED_TYPES = [name for name in types_in("masked") if name not in RELATIVES]
 REPLACEABLE_TYPES = [name for name in MASKED_TYPES if MODEL_TYPES[name].replaceable_attention]
 """The masked LMs whose attention a method can replace."""
 
@@ -31,6 +34,7 @@ MASKED_SETTINGS = {
     },
     "electra": {"embedding_size": 12},
     "esm": {"position_embedding_type": "rotary", "token_dropout": True},
+    "eurobert": {"mask_token_id": 3},
     # A window that the examples outgrow.
     "modernbert": {"local_attention": 6, "cls_token_id": 0, "sep_token_id": 2},
 }

@@ -30,6 +30,8 @@ CAUSAL_SETTINGS = {
     "qwen3": {"head_dim": 8},
     "starcoder2": WINDOW,
 }
+CAUSAL = [*sorted(CAUSAL_SETTINGS), "gpt_neox", "olmo2", "phi", "smollm3"]
+"""The packed types that the methods' tests run. `tests/models/test_packed_types.py` has the others."""
 SEQ2SEQ = ("t5", "flan", "mt5", "bart")
 
 

@@ -2,11 +2,22 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    StrictStr,
+    model_validator,
+)
 
-from dstrain.config.base import Names, Settings
+from dstrain.config.base import Names, Settings, as_list
 
-_OWN_KEYS = {"lora": {"rank", "alpha", "dropout", "targets"}, "bottleneck": {"reduction", "train_norms"}}
+_OWN_KEYS = {
+    "lora": {"rank", "alpha", "dropout", "targets", "tokens"},
+    "bottleneck": {"reduction", "train_norms"},
+}
 
 
 class AdapterConfig(Settings):
@@ -21,7 +32,9 @@ class AdapterConfig(Settings):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The dropout rate on LoRA's input."""
     targets: Names = ()
-    """Name suffixes of the layers to adapt, or `all-linear`. By default, attention's queries and values."""
+    """Name suffixes of the layers to adapt, or `all-linear`. By default, the model type's usual ones."""
+    tokens: Annotated[tuple[StrictStr | NonNegativeInt, ...], BeforeValidator(as_list)] = ()
+    """Tokens, as text or ids, whose rows of the embedding and the head learn too. Added tokens always do."""
     reduction: PositiveInt = 32
     """A bottleneck is this many times narrower than the model."""
     train_norms: bool = True

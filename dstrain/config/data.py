@@ -53,6 +53,16 @@ class Columns(Settings):
     """The column of the answers to choose among."""
     references: str | None = None
     """The column that lists all the right answers."""
+    tools: str | None = None
+    """The column of the tools that the assistant may call."""
+    reasoning: str | None = None
+    """The column of the response's reasoning. It is read only if it is named here."""
+    label: str | None = None
+    """The column that says whether the response is wanted, as in KTO. A row with false is left out."""
+    media: str | None = None
+    """The column of pictures or sound, which make a row a bad one. `none` trains on its text regardless."""
+    chat_template_kwargs: str | None = None
+    """The column of the row's variables for the chat template."""
 
 
 class Reading(Settings):
@@ -73,6 +83,8 @@ class Reading(Settings):
     """Whether quotes around a table's cell are syntax or text. By default it is found from the file."""
     skip_bad_rows: bool | None = None
     """Skip and count malformed rows. By default the first one is an error."""
+    reasoning: Literal["template", "inline", "drop"] | None = None
+    """What becomes of a reasoning field: by default the `template` writes it. `inline` uses think tags."""
     first_per_task: PositiveInt | None = None
     """Read only this many rows from the start of each task. Rows without a task count as one task."""
 

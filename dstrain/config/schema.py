@@ -1,5 +1,6 @@
 """`Config`, the root of the schema, and the sections that have no module of their own."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -17,7 +18,7 @@ from pydantic import (
 )
 
 from dstrain.config.adapter import AdapterConfig
-from dstrain.config.base import Settings
+from dstrain.config.base import Names, Settings
 from dstrain.config.data import DataConfig
 from dstrain.config.experts import ExpertsConfig
 from dstrain.config.scalars import Unquoted
@@ -39,18 +40,37 @@ class ModelConfig(Settings):
     init: Literal["pretrained", "random"] = "pretrained"
     """`random` takes only the architecture and the tokenizer."""
     dropout: Fraction | None = None
-    """Replaces every dropout rate during training. By default the model keeps its own."""
+    """Replaces every dropout rate during training, and 0 also turns off LayerDrop and routers' jitter."""
     max_positions: PositiveInt | None = None
     """Interpolate a masked LM's learned positions to so many. It is then the default `data.max_length`."""
     trim_vocab: bool = False
     """Train only the vocabulary rows that the training data uses."""
+    add_tokens: Names = ()
+    """Tokens to add to the tokenizer. Each takes a spare row of the embedding, or else a new one."""
     adapter: AdapterConfig | None = None
     """Train an adapter, and leave the model's own weights as they are."""
+
+    @field_validator("add_tokens")
+    @classmethod
+    def _tokens_are_distinct(cls, tokens: tuple[str, ...]) -> tuple[str, ...]:
+        if "" in tokens:
+            raise ValueError("a token cannot be empty.")
+        if repeated := [token for token, count in Counter(tokens).items() if count > 1]:
+            raise ValueError(f"{repeated[0]!r} is listed twice.")
+        return tokens
 
     @model_validator(mode="after")
     def _bottlenecks_need_a_base(self) -> Self:
         if self.init == "random" and self.adapter and self.adapter.kind == "bottleneck":
             raise ValueError("bottleneck adapters need a stored base model, so init cannot be random.")
+        return self
+
+    @model_validator(mode="after")
+    def _token_rows_can_train(self) -> Self:
+        if self.adapter and self.adapter.kind == "bottleneck" and self.add_tokens:
+            raise ValueError("bottleneck adapters cannot train the rows of add_tokens. Use LoRA.")
+        if self.adapter and self.trim_vocab and (self.adapter.tokens or self.add_tokens):
+            raise ValueError("an adapter that trains tokens' rows needs the whole table. Remove trim_vocab.")
         return self
 
 
@@ -103,6 +123,8 @@ class TrainConfig(Settings):
     """AdamW's weight decay. It applies to matrices, not to biases or norms."""
     max_grad_norm: NonNegativeFloat = 1.0
     """Gradients are clipped to this norm; 0 turns clipping off."""
+    router_loss_weight: NonNegativeFloat | None = None
+    """The weight of a mixture of experts' load-balancing loss. By default its `router_aux_loss_coef`."""
     seed: Seed = 0
     """The seed of the data order, the noise, dropout and new weights."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"

@@ -18,6 +18,7 @@ from dstrain.data.example import Example
 from dstrain.data.fitting import Limits
 from dstrain.data.reading import Reader
 from dstrain.data.sampling import capped, held_out, quotas
+from dstrain.data.tally import UNFIT, WARNED
 from dstrain.data.text import takes_text
 from dstrain.data.tokens import Layout, Tokens
 from dstrain.errors import UserError
@@ -154,13 +155,19 @@ def _readers(data: DataConfig, purpose: Literal["train", "valid"], layout: Layou
 def _portion(reader: Reader, data: DataConfig, layout: Layout, limits: Limits) -> Portion:
     source = reader.source
     entry = cached_entry(reader, layout, limits, cache_folder(data.cache_dir), data.workers)
-    counts = dict(entry.manifest.tally.counts)
+    tally = entry.manifest.tally
+    counts = dict(tally.counts)
     if not len(entry):
-        reasons = "; ".join(f"{count:,} {reason}" for reason, count in counts.items())
+        reasons = tally.summary
         advice = " Raise data.max_length, or lower data.max_response_length." * ("length" in reasons)
+        advice += "".join(f" {first}" for first in tally.samples.get(UNFIT, [])[:1])
         raise UserError(f"{source.path} has no row to train on ({reasons}).{advice}")
     for warning in entry.manifest.warnings:
         log.warning("%s: %s", source.path, warning)
+    for reason in filter(counts.__contains__, WARNED):
+        log.warning(
+            "%s: %s %s. The first is %s", source.path, f"{counts[reason]:,}", reason, tally.samples[reason][0]
+        )
     chosen = capped(entry.index["task"], source.max_per_task, source.max_examples, data.seed)
     if len(chosen) < len(entry):
         counts["left out by a cap"] = len(entry) - len(chosen)

@@ -4,14 +4,9 @@ import string
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple, Self
 
-
-class Message(NamedTuple):
-    """One turn of a conversation."""
-
-    role: Literal["system", "user", "assistant"]
-    content: str
+from dstrain.data.message import Message, ToolCall
 
 
 class Exemplar(NamedTuple):
@@ -81,11 +76,84 @@ class Example:
     """The row as the user wrote it."""
     is_text: bool = False
     """Whether the row is plain text, which `response` holds. It has no prompt, and gets no template."""
+    reasoning: str = ""
+    """What the assistant thinks before it writes `response`."""
+    tool_calls: tuple[ToolCall, ...] = ()
+    """The calls that end the response."""
+    weight: float = 1.0
+    """The response's weight in the loss."""
+    tool_turns: tuple[Message, ...] = ()
+    """The turns between `prompt` and the response: the assistant's calls, and their results."""
+    tools: tuple[str, ...] = ()
+    """The definition of each tool that the assistant may call, as JSON text."""
+    template_kwargs: str = ""
+    """The row's variables for the chat template, such as `enable_thinking`, as the text of a JSON object."""
+    names: tuple[str, str] = ("", "")
+    """The `Message.name` of the prompt's turn and of the response's."""
+    continues: bool = False
+    """Whether the row's conversation goes on after this response."""
+
+    @classmethod
+    def from_messages(cls, messages: Sequence[Message], **fields: Any) -> Self:
+        """Build an example from a conversation. If that ends with the assistant's turn, it is the response.
+
+        Args:
+            messages: The turns, in order.
+            **fields: Other fields of the example, such as `tools`.
+
+        Returns:
+            The example. Its prompt is the last user turn, or is empty if there is none.
+
+        Example:
+            >>> from dstrain.data.example import Example, Message
+            >>> example = Example.from_messages([Message("user", "Hi"), Message("assistant", "Hello")])
+            >>> example.prompt, example.response
+            ('Hi', 'Hello')
+        """
+        turns, reply = list(messages), Message("assistant", "")
+        if is_answered := bool(turns) and turns[-1].role == "assistant":
+            reply = turns.pop()
+        place = max((place for place, turn in enumerate(turns) if turn.role == "user"), default=len(turns))
+        asking = turns[place] if place < len(turns) else Message("user", "")
+        return cls(
+            asking.content,
+            reply.content if is_answered else None,
+            tuple(turns[:place]),
+            reasoning=reply.reasoning,
+            tool_calls=reply.tool_calls,
+            weight=reply.weight,
+            tool_turns=tuple(turns[place + 1 :]),
+            names=(asking.name, reply.name),
+            **fields,
+        )
+
+    @property
+    def context(self) -> list[Message]:
+        """All the turns before the response."""
+        return [*self.history, Message("user", self.prompt, name=self.names[0]), *self.tool_turns]
+
+    @property
+    def reply(self) -> Message:
+        """The response as a turn, with its reasoning and its calls."""
+        details = {"reasoning": self.reasoning, "tool_calls": self.tool_calls, "weight": self.weight}
+        return Message("assistant", self.response or "", name=self.names[1], **details)
+
+    @property
+    def messages(self) -> list[Message]:
+        """The whole conversation: `context`, and then `reply` if there is a response."""
+        return self.context if self.response is None else [*self.context, self.reply]
+
+    @property
+    def uses_tools(self) -> bool:
+        """Whether the row defines a tool, calls one or holds a result."""
+        earlier = (turn.tool_calls or turn.role == "tool" for turn in (*self.history, *self.tool_turns))
+        return bool(self.tools or self.tool_calls) or any(earlier)
 
     @property
     def full_prompt(self) -> str:
-        """The history and the prompt joined by newlines, for models without a chat template."""
-        return "\n".join([*(message.content for message in self.history), self.prompt])
+        """The turns before the response joined by newlines, for models without a chat template."""
+        before, after = ([turn.content for turn in part] for part in (self.history, self.tool_turns))
+        return "\n".join([*before, self.prompt, *after])
 
     def as_exemplar(self) -> Exemplar:
         """Return the row's input and response as an `Exemplar`, for a few-shot prompt."""

@@ -39,7 +39,7 @@ def _fit(example: Example, tokens: Tokens, limits: Limits) -> tuple[Tokens | Non
         return (tokens, []) if has_text else (None, ["dropped: the text is empty"])
     if not example.prompt.strip():
         return None, ["dropped: the prompt is empty"]
-    if not (example.response or "").strip() or not (response_tokens := tokens.count(Role.RESPONSE)):
+    if not example.reply.is_trained or not (response_tokens := tokens.count(Role.RESPONSE)):
         return None, ["dropped: the response is empty"]
     reasons = []
     if limits.max_response_length and response_tokens > limits.max_response_length:
@@ -75,12 +75,13 @@ def _refuse(example: Example, limits: Limits, what: str, length: int, key: str) 
 
 def _truncate(tokens: Tokens, max_length: int) -> tuple[Tokens | None, str]:
     first_response = int(np.argmax(tokens.roles == Role.RESPONSE))
-    if tokens[first_response:].count(Role.PROMPT):
+    if tokens.turns > 1 or tokens[first_response:].count(Role.PROMPT):
         if first_response >= max_length:
             return None, "dropped: no response begins within max_length"
         last_answer = np.flatnonzero(tokens.answer[:max_length])[-1]
         return tokens[: last_answer + 1], "truncated: the conversation lost its end, at max_length"
     excess = len(tokens) - max_length
-    if excess >= tokens.count(Role.PROMPT):
+    if excess >= tokens.count(Role.PROMPT) + tokens.count(Role.CONTEXT):
         return None, "dropped: the response leaves no room for the prompt within max_length"
-    return tokens.without_first(excess, Role.PROMPT), "truncated: the prompt lost its start, at max_length"
+    cut = tokens.without_first(excess, Role.PROMPT, Role.CONTEXT)
+    return cut, "truncated: the prompt lost its start, at max_length"

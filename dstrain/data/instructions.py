@@ -31,7 +31,7 @@ class Prompter:
         if self.settings.exemplar == "none" and not self.settings.positives:
             return self
         drawn: dict[str | None, list[tuple[int, Exemplar]]] = defaultdict(list)
-        for example in (example for example in examples if not example.is_text):
+        for example in (example for example in examples if example.weight and not example.is_text):
             pool, entry = drawn[example.task], (self._draw("pool", example), example.as_exemplar())
             if entry not in pool:
                 bisect.insort(pool, entry)
@@ -112,6 +112,6 @@ class InstructedLayout:
 
     def __getattr__(self, name: str) -> Any:
         """Pass on whichever optional parts of a `Layout` the wrapped one has."""
-        if name not in ("finish", "tokenizer", *LAYOUT_FLAGS):
+        if name not in ("finish", "notes", "tokenizer", *LAYOUT_FLAGS):
             raise AttributeError(name)
         return getattr(self.layout, name)

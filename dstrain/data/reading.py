@@ -17,6 +17,7 @@ from dstrain.data.tally import Tally
 from dstrain.errors import UserError
 
 SKIPPED = "skipped as malformed"
+_UNWEIGHTED_RESPONSE = "left out: the last assistant turn has the weight 0"
 
 log = logging.getLogger(__name__)
 
@@ -40,12 +41,21 @@ def read_examples(
     if not isinstance(source, Source):
         source = source_with(str(source), dict(options or {}))
     reader = Reader(source, purpose, need_response)
-    yield from reader
+    is_empty = True
+    for example in reader:
+        if need_response and not example.weight:
+            reader.tally.add(_UNWEIGHTED_RESPONSE, example.origin)
+        else:
+            is_empty = False
+            yield example
+    if is_empty:
+        raise UserError(f"{source.path} has no row to use ({reader.tally.summary}).")
     for warning in reader.interpreter.warnings:
         log.warning("%s: %s", source.path, warning)
-    if skipped := reader.tally.counts.get(SKIPPED):
-        first = reader.tally.samples[SKIPPED][0]
-        log.warning("%s: %s %s. The first is %s", source.path, f"{skipped:,}", SKIPPED, first)
+    for reason, count in reader.tally.counts.items():
+        log.warning(
+            "%s: %s %s. The first is %s", source.path, f"{count:,}", reason, reader.tally.samples[reason][0]
+        )
 
 
 class Reader:
@@ -69,7 +79,7 @@ class Reader:
         return (self._current + self.parts[self._current].share_read) / len(self.parts)
 
     def __iter__(self) -> Iterator[Example]:
-        self.tally = Tally()
+        self.tally = self.interpreter.tally = Tally()
         per_task: Counter[str | None] = Counter()
         for number, part in enumerate(self.parts):
             self._current = number
@@ -80,6 +90,8 @@ class Reader:
                         yield example
         if SKIPPED in self.tally.counts and not per_task:
             raise UserError(f"{self.source.path} has only bad rows. {self.tally.samples[SKIPPED][0]}")
+        if self.tally.counts and not per_task:
+            raise UserError(f"{self.source.path} has no row to use ({self.tally.summary}).")
         if not per_task:
             raise UserError(f"{self.source.path} is empty: it has no rows of data.")
 

@@ -1,7 +1,7 @@
 """A tokenised example: token ids, each with a role that decides whether the loss scores it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Protocol, Self
 
@@ -23,6 +23,8 @@ class Role(IntEnum):
     """The token that ends a response, which is scored with the response."""
     PADDING = 4
     """A further end token that fills a diffusion model's canvas or block, and is scored too."""
+    CONTEXT = 5
+    """Text that is never scored: a tool's result, or a turn that has no weight or is scored elsewhere."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Tokens:
     """The tokenizer's ids, as a one-dimensional int32 array."""
     roles: np.ndarray
     """The `Role` of each token, as a uint8 array."""
+    weight: float = field(default=1.0, kw_only=True)
+    """The weight that the data gives to the scored turns."""
 
     @classmethod
     def join(cls, *spans: tuple[Sequence[int], Role]) -> Self:
@@ -58,7 +62,7 @@ class Tokens:
         return len(self.ids)
 
     def __getitem__(self, selection: slice | np.ndarray) -> Self:
-        return type(self)(self.ids[selection], self.roles[selection])
+        return type(self)(self.ids[selection], self.roles[selection], weight=self.weight)
 
     def count(self, role: Role) -> int:
         """Return the number of tokens that have `role`."""
@@ -67,11 +71,17 @@ class Tokens:
     @property
     def answer(self) -> np.ndarray:
         """A boolean mask that is true for the `RESPONSE`, `END` and `PADDING` tokens."""
-        return self.roles >= Role.RESPONSE
+        return (self.roles >= Role.RESPONSE) & (self.roles <= Role.PADDING)
 
-    def without_first(self, count: int, role: Role) -> Self:
-        """Return a copy without the first `count` tokens that have `role`."""
-        matches = self.roles == role
+    @property
+    def turns(self) -> int:
+        """The number of scored turns, which are the unbroken runs of `answer`."""
+        answer = self.answer
+        return int(np.count_nonzero(answer[1:] > answer[:-1]) + answer[:1].sum())
+
+    def without_first(self, count: int, role: Role, *more: Role) -> Self:
+        """Return a copy without the first `count` tokens that have `role`, or one of `more`."""
+        matches = np.isin(self.roles, [role, *more]) if more else self.roles == role
         return self[~matches | (matches.cumsum() > count)]
 
 
@@ -84,6 +94,11 @@ class Layout(Protocol):
       applied. That is the place to pad.
     - `splits_turns = True` asks for one example for each assistant turn of a conversation, with the turns
       before it as its history. It is for layouts that score only the last response.
+    - `joins_turns = True` says that the layout scores as many of the last assistant turns as can share one
+      sequence. The conversation before those is then laid out again, as another example.
+    - `takes_tools_and_reasoning = True` says that it writes those. Other layouts get no row that has them.
+    - `notes(example)` returns what a user should know about a row's tokens, as a detail for each reason.
+      The reasons are counted.
     - `takes_text = True` says that an example with `is_text` is laid out as `FRAME` tokens, the text as
       `RESPONSE`, and `END`. A long document is then cut into chunks. Other layouts get no text to train on.
     - `closes_chunks = True` ends every chunk with the end token, which is scored only in the last.
@@ -98,7 +113,7 @@ class Layout(Protocol):
         """Tokenise the examples, and return one `Tokens` for each, in order."""
 
 
-LAYOUT_FLAGS = ("splits_turns", "takes_text", "closes_chunks")
+LAYOUT_FLAGS = ("splits_turns", "joins_turns", "takes_tools_and_reasoning", "takes_text", "closes_chunks")
 """A `Layout`'s optional flags. One that it lacks is false."""
 
 

@@ -1,4 +1,4 @@
-"""Split a conversation into one example for each assistant turn."""
+"""Split a conversation into examples that end with its earlier assistant turns."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,7 +7,7 @@ from dstrain.data.example import Example
 
 
 def turns(conversation: Example) -> Iterator[Example]:
-    """Yield an example for each assistant turn, in order, with the turns before it as its history.
+    """Yield an example for each assistant turn that has a weight, in order, with the turns before it.
 
     One that follows no user turn has an empty prompt. Only the last has the row's choices and references.
 
@@ -17,12 +17,36 @@ def turns(conversation: Example) -> Iterator[Example]:
         >>> [(turn.prompt, turn.response, len(turn.history)) for turn in turns(chat)]
         [('Hi', 'Hello', 0), ('Bye', 'See you', 2)]
     """
-    history, origin = conversation.history, conversation.origin
-    places = [place for place, message in enumerate(history) if message.role == "assistant"]
-    for number, place in enumerate(places, 1):
-        before, prompt = history[:place], ""
-        if before and before[-1].role == "user":
-            before, prompt = before[:-1], before[-1].content
-        response = history[place].content
-        yield Example(prompt, response, before, conversation.task, origin=f"{origin}, turn {number}")
-    yield replace(conversation, origin=f"{origin}, turn {len(places) + 1}") if places else conversation
+    messages = conversation.messages
+    places = [place for place, message in enumerate(messages) if message.role == "assistant"]
+    if len(places) < 2:
+        yield conversation
+    else:
+        yield from (until_turn(conversation, place) for place in places if messages[place].weight)
+
+
+def until_turn(conversation: Example, place: int) -> Example:
+    """Return the conversation as far as the assistant turn `messages[place]`, which becomes the response."""
+    messages = conversation.messages
+    origin = f"{conversation.origin}, turn {sum(turn.role == 'assistant' for turn in messages[: place + 1])}"
+    if place == len(messages) - 1:
+        return replace(conversation, origin=origin)
+    return replace(
+        Example.from_messages(messages[: place + 1]),
+        task=conversation.task,
+        tools=conversation.tools,
+        template_kwargs=conversation.template_kwargs,
+        continues=True,
+        origin=origin,
+    )
+
+
+def last_turn_only(conversation: Example) -> Example:
+    """Return the conversation with its earlier assistant turns as context only."""
+    if not (conversation.history or conversation.tool_turns):
+        return conversation
+    history, tool_turns = (
+        tuple(turn.changed(weight=0.0) if turn.role == "assistant" else turn for turn in part)
+        for part in (conversation.history, conversation.tool_turns)
+    )
+    return replace(conversation, history=history, tool_turns=tool_turns)

@@ -91,7 +91,7 @@ class ShardedHvp:
         self.whole: dict[_Weight, Tensor] = {}
         """Internal: the unsharded weights of the layer that was all-gathered last."""
         self.whole_direction: dict[_Weight, Tensor] = {}
-        bucket_size = 12 * copy.architecture.config.hidden_size**2  # about a layer
+        bucket_size = 12 * copy.model.get_input_embeddings().weight.shape[1] ** 2  # about a layer
         self.reducer = Reducer(ranks.size, torch.float32, bucket_size, self._add_to_sums)
         for module, original in zip(copy.modules(), network.modules(), strict=True):
             own = original.named_parameters(recurse=False, remove_duplicate=False)

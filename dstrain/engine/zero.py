@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +17,7 @@ from dstrain.engine.collectives import Reducer
 from dstrain.engine.ds_config import DeepSpeedConfig, ZeroSettings, config_for_deepspeed
 from dstrain.engine.gathering import Gatherer
 from dstrain.engine.internals import optimiser_shard, shard_of, whole_shape
+from dstrain.engine.ordering import OrderedReducer
 from dstrain.errors import UserError
 from dstrain.kernels.linear import use_faster_matmuls
 from dstrain.kernels.sdpa import without_cudnn_attention
@@ -49,8 +51,12 @@ class Engine:
         store_shards = internals.replace_hooks(zero)
         self._gatherer = Gatherer(network, settings, ranks)
         dtype = DTYPES[settings.reduced_in]
-        self._reducer = Reducer(ranks.size, dtype, settings.reduce_bucket, store_shards)
+        reducer = Reducer(ranks.size, dtype, settings.reduce_bucket, store_shards)
+        self._reducer: Reducer | OrderedReducer = reducer
         self._hooks = [p.register_post_accumulate_grad_hook(self._reduce) for p in self._trainable.values()]
+        if ranks.size > 1 and not getattr(network, "packs", True):  # a packed type's graph is always the same
+            self._reducer = OrderedReducer(network, reducer, ranks.device)
+            self._hooks += self._reducer.hooks
         self._gatherer.gather_persistent()
 
     def forward(self, work: Callable[[], Result]) -> Result:
@@ -174,10 +180,8 @@ def start_engine(
     deepspeed.init_distributed(torch.distributed.get_backend())
     dtype = torch.bfloat16 if config["bf16"]["enabled"] else torch.float32
     own_config = config_for_deepspeed(config)
-    try:
+    with _refusals_as_user_errors(deepspeed):
         partitioner = deepspeed.zero.Init(config_dict_or_path=own_config, dtype=dtype)
-    except (ValueError, AssertionError) as error:
-        raise UserError(f"DeepSpeed refuses its config: {' '.join(str(error).split())[:300]}") from None
     settings = ZeroSettings.of(config, ranks.size)
 
     for name, parameter in parameters.items():
@@ -190,13 +194,22 @@ def start_engine(
 
     trained = [parameter for parameter in parameters.values() if parameter.requires_grad]
     model, optimizer = _TrainableWeights(trained), _adamw(trained, train)
-    started, *_ = deepspeed.initialize(
-        model=model, optimizer=optimizer, config=own_config, dist_init_required=False
-    )
+    with _refusals_as_user_errors(deepspeed):
+        started, *_ = deepspeed.initialize(
+            model=model, optimizer=optimizer, config=own_config, dist_init_required=False
+        )
     engine = Engine(started, network, parameters, settings, ranks)
     if dtype != torch.float32:
         engine.load_master_weights(weights)
     return engine
+
+
+@contextmanager
+def _refusals_as_user_errors(deepspeed: Any) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, AssertionError, deepspeed.DeepSpeedConfigError) as error:
+        raise UserError(f"DeepSpeed refuses its config: {' '.join(str(error).split())[:300]}") from None
 
 
 def _read_shard(shard: Tensor, source: TensorSource, name: str, ranks: Ranks) -> None:

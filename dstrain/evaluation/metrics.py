@@ -8,6 +8,7 @@ from itertools import pairwise, zip_longest
 from statistics import fmean
 
 from dstrain.data.example import Example
+from dstrain.data.message import END_THINK, split_thought
 from dstrain.errors import UserError, did_you_mean
 from dstrain.evaluation.words import bleu_tokenizer, words
 
@@ -91,8 +92,15 @@ def check_metrics(names: Iterable[str], more: Iterable[str] = ()) -> None:
 
 
 def right_answers(example: Example) -> tuple[str, ...]:
-    """Return the example's references or, if it has none, its response alone."""
-    return example.references or (example.response or "",)
+    """Return the example's references or, if it has none, its response alone, with any calls as JSON."""
+    calls = [f'{{"name": "{call.name}", "arguments": {call.arguments}}}' for call in example.tool_calls]
+    parts = [example.response, *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+    return example.references or ("\n".join(filter(None, parts)),)
+
+
+def _without_thought(prediction: str, right: Sequence[str]) -> str:
+    """Return a prediction without the thought that opens it, unless the right answers hold one too."""
+    return prediction if any(END_THINK in answer for answer in right) else split_thought(prediction)[1]
 
 
 def score(names: Iterable[str], predictions: Sequence[str], examples: Sequence[Example]) -> dict[str, float]:
@@ -103,4 +111,5 @@ def score(names: Iterable[str], predictions: Sequence[str], examples: Sequence[E
         {'exact_match': 50.0}
     """
     references = list(map(right_answers, examples))
+    predictions = list(map(_without_thought, predictions, references))
     return {name: METRICS[name](predictions, references) for name in names}

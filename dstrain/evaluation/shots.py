@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dstrain.data.example import Example, Message
+from dstrain.data.example import Example
 from dstrain.errors import UserError
 
 
@@ -42,9 +42,5 @@ def with_shots(examples: Sequence[Example], pool: Sequence[Example], count: int,
 def _after(shots: Sequence[Example], example: Example) -> Example:
     turns = [turn for turn in example.history if turn.role == "system"]
     for shot in shots:
-        turns += [*_dialogue(shot), Message("user", shot.prompt), Message("assistant", shot.response or "")]
-    return replace(example, history=(*turns, *_dialogue(example)))
-
-
-def _dialogue(example: Example) -> list[Message]:
-    return [turn for turn in example.history if turn.role != "system"]
+        turns += [turn for turn in [*shot.context, shot.reply] if turn.role != "system"]
+    return replace(example, history=(*turns, *(turn for turn in example.history if turn.role != "system")))

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
@@ -12,15 +13,17 @@ import xxhash
 from dstrain.config.adapter import AdapterConfig
 from dstrain.errors import UserError
 from dstrain.experts.stored_model import PretrainedBase, StoredModel, check_alike
-from dstrain.experts.sums import WeightedSum, base_share, lora_sum, mean
-from dstrain.methods.registry import untuned_method
+from dstrain.experts.sums import WeightedSum, base_share, mean
+from dstrain.methods.registry import BUILT_IN, create_method, recorded_method, untuned_method
 from dstrain.models.adapters.bottleneck import Bottlenecks
 from dstrain.models.adapters.files import Adapter, write_adapter
 from dstrain.models.adapters.lora import Lora
+from dstrain.models.adapters.lora_sum import lora_sum
 from dstrain.models.hf.architecture import Architecture, load_architecture
 from dstrain.models.hf.export_format import saved_heads, write_export
 from dstrain.models.hf.export_info import ExportInfo
-from dstrain.models.hf.hub import ModelName, fetch_metadata
+from dstrain.models.hf.generation import add_stops, listed_ids
+from dstrain.models.hf.hub import GENERATION_FILE, ModelName, fetch_metadata
 from dstrain.storage.tensors import DTYPES, Overlay, TensorSource
 
 log = logging.getLogger(__name__)
@@ -54,9 +57,13 @@ class Merger:
                     f"{first.name} does not say which model it was tuned from. Give that with --base, "
                     "or use weights that add up to 1."
                 )
+        self.pretrained = self.pretrained and self.pretrained.as_started_from(first)
         for expert in self.experts if self.pretrained else ():
             expert.check_base(cast(PretrainedBase, self.pretrained))
-        self._wholes = [] if first.adapter else [expert.whole_weights() for expert in self.experts]
+        wholes = [] if first.adapter else [expert.whole_model() for expert in self.experts]
+        self._wholes = [whole.weights for whole in wholes]
+        if wholes:  # this one knows the layout of its files
+            self.architecture = wholes[0].network.architecture
         self._heads = _heads(self.experts)
         for expert, weights in zip(self.experts, self._wholes, strict=False):
             check_alike(expert.name, weights, first.name, self._wholes[0])
@@ -75,7 +82,9 @@ class Merger:
     def adapter(self, weights: Sequence[float]) -> Adapter:
         """Return the merged adapter. The experts must be adapters."""
         if self.kind == "lora":
-            return lora_sum([cast(Lora, expert.adapter) for expert in self.experts], weights)
+            assert self.pretrained
+            loras = [cast(Lora, expert.adapter) for expert in self.experts]
+            return lora_sum(loras, weights, self.pretrained.meta_model.weights)
         adapters = [cast(Bottlenecks, expert.adapter) for expert in self.experts]
         return Bottlenecks(mean([adapter.tensors for adapter in adapters], weights), adapters[0].config)
 
@@ -100,6 +109,8 @@ class Merger:
         adapter.
         """
         info, others = self._export_info(weights), self.outside_adapter(weights)
+        for expert in self.experts:
+            add_stops(self.architecture.generation, _stop_ids(expert))
         if self.kind == "full":
             stored = self.architecture.config.dtype or torch.float32
             write_export(folder, self.architecture, others, info, DTYPES[dtype] if dtype else stored)
@@ -116,6 +127,7 @@ class Merger:
             info,
             DTYPES[dtype or "fp32"],
         )
+        self.architecture.save_generation(folder)
 
     def _export_info(self, weights: Sequence[float]) -> ExportInfo:
         """Return the merge's export metadata, with the first expert's method and decoding settings."""
@@ -167,6 +179,17 @@ def _check_same(what: str, values: dict[str, str | None]) -> None:
     if len(owners) > 1:
         one, other, *_ = sorted(owners.values())
         raise UserError(f"{one} and {other} come from different {what}, so they cannot be merged.")
+
+
+def _stop_ids(expert: StoredModel) -> list[int]:
+    """Return the tokens at which an expert stops. An adapter of version 0.1 has them only by its template."""
+    architecture, info = load_architecture(expert.name), expert.info
+    ids = listed_ids(architecture.generation.get("eos_token_id"))
+    is_recorded = not expert.adapter or (architecture.folder / GENERATION_FILE).is_file()
+    if info and not is_recorded and info.method["name"] in BUILT_IN:
+        with suppress(UserError):
+            ids += create_method(recorded_method(info.method), architecture, info.max_length).stop_ids
+    return ids
 
 
 def _denoising(architecture: Architecture) -> object:

@@ -40,13 +40,23 @@ class PretrainedBase:
     meta_model: MetaModel
 
     @classmethod
-    def named(cls, name: str, revision: str | None = None) -> "PretrainedBase":
-        """Open the model at a folder or a Hub name. An adapter is refused."""
+    def named(cls, name: str, revision: str | None = None, rows: int | None = None) -> "PretrainedBase":
+        """Open the model at a folder or a Hub name, resized to `rows` tokens. An adapter is refused."""
         if is_adapter(fetch_metadata(name, revision)):
             raise UserError(f"{name} is an adapter, and a base must be a whole model.")
         files = open_weights(name, revision)
         base = BaseRecord(name=anchor(name), revision=revision, fingerprint=files.fingerprint)
-        return cls(base, build_meta_model(load_architecture(name, revision), files, dict))
+        architecture = load_architecture(name, revision)
+        if rows:
+            architecture.resize("vocab_size", rows)
+        return cls(base, build_meta_model(architecture, files, dict))
+
+    def as_started_from(self, expert: "StoredModel") -> "PretrainedBase":
+        """Return this base as the expert's training started from it: with rows for any added tokens."""
+        rows = expert.token_rows()
+        if rows in (None, self.model.config.vocab_size) or expert.base_fingerprint() != self.base.fingerprint:
+            return self
+        return self.named(self.base.name, self.base.revision, rows)
 
     @property
     def model(self) -> Any:
@@ -91,10 +101,19 @@ class StoredModel:
             return self.info.base_fingerprint
         return open_weights(self.name).fingerprint if self.adapter else None
 
+    def token_rows(self) -> int | None:
+        """Return the size of the model's vocabulary, or None for an adapter that leaves its base's alone."""
+        if self.adapter:
+            return self.info.resized.get("vocab_size") if self.info else None
+        return load_architecture(self.name).config.vocab_size
+
+    def whole_model(self) -> MetaModel:
+        """Return a full model with its weights unread, and without a method's heads."""
+        return build_meta_model(load_architecture(self.name), open_weights(self.name), dict)
+
     def whole_weights(self) -> TensorSource:
-        """Return a full model's weights, named as in a `Network` and without a method's heads."""
-        files = open_weights(self.name)
-        return build_meta_model(load_architecture(self.name), files, dict).weights
+        """Return the weights of `whole_model`, named as in a `Network`."""
+        return self.whole_model().weights
 
     def check_base(self, pretrained: PretrainedBase) -> None:
         """Raise `UserError` if this model records another base than `pretrained`, or does not fit it."""
@@ -103,6 +122,7 @@ class StoredModel:
                 f"{self.name} was trained from another base model than {pretrained.base.name}: "
                 f"from the weights that {self._base_name()} had."
             )
+        pretrained = pretrained.as_started_from(self)
         if self.adapter:
             self.adapter.check_fit(pretrained.model, self.name)
         else:

@@ -162,6 +162,10 @@ class ExpertTrainer(Trainer):
     def loaded_module(self, checkpoint: Checkpoint | None) -> Iterator[TrainModule]:
         """Yield the shared `TrainModule`, which the first expert loads and each later one resets."""
         library_trainer = self.library_trainer
+        if self.meta_model is not library_trainer.meta_model:  # it began with other layers than the rest get
+            with super().loaded_module(checkpoint) as own:
+                yield own
+            return
         if library_trainer.train_module:
             reload_train_module(library_trainer.train_module, self.meta_model, checkpoint)
         else:

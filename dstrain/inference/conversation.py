@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from dstrain.data.example import Example, Message
+from dstrain.data.message import split_thought
 from dstrain.errors import UserError
 from dstrain.inference.experts import Experts
 from dstrain.inference.model import Model
@@ -36,7 +37,7 @@ class Conversation:
         """The system message, and every turn since the last `clear`."""
         turns = list(self._opening)
         for exchange in self._exchanges:
-            turns += [Message("user", exchange.prompt), Message("assistant", exchange.response or "")]
+            turns += [Message("user", exchange.prompt), exchange.reply]
         return tuple(turns)
 
     def reply(self, prompt: str, show: Callable[[str], None] | None = None) -> str:
@@ -54,7 +55,8 @@ class Conversation:
             on_step=(lambda _, text: show(text)) if show else None,
         )
         [generation] = model.answer(request)
-        self._exchanges.append(replace(example, response=generation.text))
+        answer = split_thought(generation.text)[1] if generation.reasoning else generation.text
+        self._exchanges.append(replace(example, response=answer, reasoning=generation.reasoning))
         return generation.text
 
     def clear(self) -> None:

@@ -123,8 +123,8 @@ class Experts:
 
     def _load(self, folder: Path) -> Model:
         expert = StoredModel.named(str(folder))
-        is_trimmed = expert.info and expert.info.kept_ids
-        if not expert.adapter or is_trimmed or saved_heads(folder) or _changes_network(expert):
+        has_other_rows = expert.info and (expert.info.kept_ids or "vocab_size" in expert.info.resized)
+        if not expert.adapter or has_other_rows or saved_heads(folder) or _changes_network(expert):
             return load_folder(expert.name, self._device, self.dtype)
         network, slot = self._base
         expert.adapter.check_fit(network.model, expert.name)
@@ -158,6 +158,7 @@ class Experts:
             own = Architecture(
                 expert.name, folder, copy.deepcopy(base.config), None if tokenizer else base.folder
             )
+            own.generation.update(base.generation)
             self._methods[key] = method_of(own)
         return self._methods[key]
 

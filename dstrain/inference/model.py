@@ -24,6 +24,7 @@ from dstrain.methods.registry import create_method, recorded_method, untuned_met
 from dstrain.models.adapters.bottleneck import Bottlenecks
 from dstrain.models.adapters.files import Adapter
 from dstrain.models.finite import check_tensors, checking_logits
+from dstrain.models.hf.added_tokens import has_surplus_tokens, refuse_surplus_tokens
 from dstrain.models.hf.architecture import Architecture, load_architecture
 from dstrain.models.hf.export_info import read_export_info
 from dstrain.models.hf.weight_files import open_weights
@@ -188,6 +189,10 @@ def load_stored(
     )
     if info and info.kept_ids:
         meta_model.network.vocabulary.kept = torch.tensor(info.kept_ids)
+    if has_surplus_tokens(architecture):
+        meta_model.network.vocabulary.check = lambda ids: refuse_surplus_tokens(
+            architecture, ids.cpu().numpy(), "The input"
+        )
     return Model(method, meta_model.replica(device, dtype))
 
 

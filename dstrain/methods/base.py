@@ -9,15 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dstrain.config.base import Settings
+from dstrain.config.base import Names, Settings
 from dstrain.config.data import DataConfig
 from dstrain.data.batches import MicroBatch
 from dstrain.data.corpus import Corpus, load_corpora
 from dstrain.data.example import Example
+from dstrain.data.tally import CORRECTED
 from dstrain.data.tokens import Layout, Tokens
 from dstrain.distributed.ranks import Ranks
 from dstrain.engine.hvp import ShardedHvp
-from dstrain.errors import UserError
+from dstrain.errors import UserError, did_you_mean
 from dstrain.models.hf.architecture import Architecture
 from dstrain.models.hf.model_types import Family
 from dstrain.models.network import Network
@@ -51,6 +52,8 @@ class Generation:
     """The decoded response."""
     steps: tuple[str, ...] = ()
     """The text after each decoding step, if `Request.keep_steps` is set."""
+    reasoning: str = ""
+    """The thought with which `text` begins, if the chat template has a place of its own for that."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,8 @@ class MethodSettings(Settings):
 
     decoding: Settings = Settings()
     """The trained model's default decoding settings."""
+    special_tokens: Names = ()
+    """The special tokens to read as tokens in users' text, or `all`. The others stay plain text there."""
 
 
 class Method(ABC):
@@ -163,6 +168,8 @@ class Method(ABC):
         """The model's config and tokenizer."""
         self.max_length = max_length
         """The most tokens in an example: `data.max_length`, or its default for the model."""
+        if wanted := getattr(settings, "special_tokens", ()):
+            architecture.tokenizer.parse(_special_ids(wanted, architecture))
 
     @property
     @abstractmethod
@@ -311,6 +318,26 @@ class Method(ABC):
         """
 
     @property
+    def stop_ids(self) -> list[int]:
+        """The tokens that training teaches the model to end a response with, the usual one first.
+
+        An export stops generating at these. There are none by default, as for a model with a length head.
+        """
+        return []
+
+    def corrections(self, corpus: Corpus) -> list[str]:
+        """Say why release 0.1 would have tokenised `corpus` otherwise, for a run that it began.
+
+        Args:
+            corpus: The training corpus.
+
+        Returns:
+            A sentence for each fault that may apply.
+        """
+        counted = [fault for reason, fault in CORRECTED.items() if corpus.counts[reason]]
+        return list(dict.fromkeys([*getattr(self.layout, "corrections", ()), *counted]))
+
+    @property
     def needs_reference(self) -> bool:
         """Whether training needs `network.reference`: a frozen, sharded copy of the starting model."""
         return False
@@ -390,9 +417,10 @@ class Method(ABC):
             example: One tokenised example.
 
         Returns:
-            One weight for each token. By default 1 where `Tokens.answer` is true, and 0 elsewhere.
+            One weight for each token. By default `Tokens.weight` where `Tokens.answer` is true, and 0
+            elsewhere.
         """
-        return example.answer.astype(float)
+        return example.answer * example.weight
 
     def masked(self, batch: MicroBatch) -> np.ndarray | None:
         """For `dstrain preview`: return which tokens of `batch` the noise masks, or None without noise."""
@@ -427,3 +455,17 @@ def with_options(defaults: Settings, options: Mapping[str, Any]) -> Any:
         known = ", ".join(defaults.model_dump()) or "none"
         raise UserError(f"This model has no decoding option '{unknown[0]}'. Its options are: {known}.")
     return defaults.parse({**defaults.model_dump(), **options})
+
+
+def _special_ids(wanted: Sequence[str], architecture: Architecture) -> set[int]:
+    """Return the ids of the tokens in the setting `special_tokens`. A mask in the data would be noise."""
+    stock, ids = architecture.tokenizer.stock, architecture.tokenizer.special_ids
+    masks = {stock.mask_token_id, architecture.diffusion and architecture.diffusion.mask_token_id}
+    allowed = ids if architecture.family == "seq2seq" else ids - masks
+    known = {stock.convert_ids_to_tokens(token): token for token in allowed}
+    if unknown := [name for name in wanted if name not in (*known, "all")]:
+        raise UserError(
+            f"method.special_tokens has '{unknown[0]}', which is not a special token that text may hold. "
+            f"{did_you_mean(unknown[0], [*list(known)[:30], 'all'])}"
+        )
+    return set(allowed) if "all" in wanted else {known[name] for name in wanted}

@@ -23,7 +23,9 @@ from dstrain.kernels.sdpa import without_cudnn_attention
 from dstrain.models.attention.packing import Packing
 from dstrain.models.hf.architecture import Architecture
 from dstrain.models.hf.model_types import model_type_of
+from dstrain.models.hf.warning import warn_once
 from dstrain.models.network import Network
+from dstrain.models.rotary import short_context
 from dstrain.storage.tensors import Renamed, TensorSource
 
 log = logging.getLogger(__name__)
@@ -48,6 +50,16 @@ class Predictions:
     targets: np.ndarray
     """[targets]: the ids to predict."""
 
+    def one_by_one(self) -> Iterator["Predictions"]:
+        """Yield a batch for each example."""
+        start = 0
+        for index, ids in enumerate(self.inputs):
+            own = (start <= self.places) & (self.places < start + len(ids))
+            yield Predictions(
+                self.sources[index : index + 1], [ids], self.places[own] - start, self.targets[own]
+            )
+            start += len(ids)
+
 
 class AutoregressiveNetwork(Network):
     """The base of causal and seq2seq networks, which compute their losses by one of two paths.
@@ -60,8 +72,9 @@ class AutoregressiveNetwork(Network):
     """The frozen starting model. It exists only after `add_reference`, for a method that asks for it."""
 
     def __init__(self, architecture: Architecture, model: Any, heads: Mapping[str, nn.Module]) -> None:
-        super().__init__(architecture, model, heads)
         self.packs = self.obstacle(architecture) is None
+        super().__init__(architecture, model, heads)
+        self.batches = self.packs or (self.model_type.pads and not _depends_on_length(architecture.config))
 
     @classmethod
     def obstacle(cls, architecture: Architecture) -> str | None:
@@ -69,9 +82,9 @@ class AutoregressiveNetwork(Network):
         config = architecture.config
         if model_type_of(config).family != architecture.family:
             return f"packing has not been shown to leave a {config.model_type} model's results unchanged"
-        return (
-            "its attention is not causal" if getattr(config, "use_bidirectional_attention", False) else None
-        )
+        if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+            return "its attention is not causal"
+        return model_type_of(config).obstacle(config)
 
     @classmethod
     def attention_for(cls, architecture: Architecture) -> str | None:
@@ -84,10 +97,16 @@ class AutoregressiveNetwork(Network):
                 f"{architecture.name} is a {architecture.config.model_type} model, "
                 "which does not turn text into text."
             )
+        if refusal := model_type_of(architecture.config).refusal(architecture.config):
+            raise UserError(
+                f"{architecture.name} is a {architecture.config.model_type} model, which dstrain cannot "
+                f"train: {refusal}. Choose another model."
+            )
         if obstacle := cls.obstacle(architecture):
-            log.warning(
-                f"{architecture.name} takes the plain path, with padded batches and whole logits: "
-                f"{obstacle}. That is slower, and needs more memory."
+            warn_once(
+                log,
+                "The model takes the plain path, with padded batches and whole logits: "
+                f"{obstacle}. That is slower, and needs more memory.",
             )
 
     @abstractmethod
@@ -177,8 +196,15 @@ class AutoregressiveNetwork(Network):
     @without_cudnn_attention()
     def _logits(self, batch: Predictions, perturb: Perturbation | None = None) -> Tensor:
         """Return the fp32 logits that predict the targets, on the plain path: [targets, vocabulary]."""
+        if not self.batches and len(batch.inputs) > 1:
+            return torch.cat([self._logits(one, perturb) for one in batch.one_by_one()])
         places = Padded(batch.inputs, self.device).slots[to_device(batch.places, self.device)]
         return self.padded_logits(batch, perturb).flatten(0, 1).index_select(0, places).float()
+
+
+def _depends_on_length(config: Any) -> bool:
+    """Whether padding can change the logits: by LongRoPE's switch, or by how sparse attention breaks ties."""
+    return bool(short_context(config)) or "indexed_attention" in (getattr(config, "layer_types", None) or ())
 
 
 class Frozen(nn.Module):

@@ -15,6 +15,7 @@ from dstrain.models.attention.patterns import FULL
 from dstrain.models.autoregressive import AutoregressiveNetwork, Padded, Perturbation, Predictions, perturbing
 from dstrain.models.hf.architecture import Architecture
 from dstrain.models.masked import EncoderPass
+from dstrain.models.rotary import rotating_by_example
 
 
 class CausalNetwork(AutoregressiveNetwork):
@@ -42,13 +43,17 @@ class CausalNetwork(AutoregressiveNetwork):
 
         `positions` and `attention` are as in `EncoderPass`.
         """
-        output = self.model.base_model(
-            inputs_embeds=embeddings[None],
-            position_ids=to_device(packing.position if positions is None else positions, self.device)[None],
-            use_cache=False,
-            attention=attention,
-            **packed.packed_arguments(packing, self.pattern),
-        )
+        backbone, positions = self.model.base_model, packing.position if positions is None else positions
+        with rotating_by_example(backbone, packing, positions):
+            output = backbone(
+                inputs_embeds=embeddings[None],
+                position_ids=to_device(positions, self.device)[None],
+                use_cache=False,
+                attention=attention,
+                **packed.packed_arguments(packing, self.pattern),
+                **self.routing.options,
+            )
+        self.routing.record(output.get("router_logits"), packing)
         return output.last_hidden_state.squeeze(0)
 
     def packed_states(self, batch: Predictions, perturb: Perturbation | None) -> Tensor:
@@ -59,7 +64,10 @@ class CausalNetwork(AutoregressiveNetwork):
     def padded_logits(self, batch: Predictions, perturb: Perturbation | None) -> Tensor:
         rows = Padded(batch.inputs, self.device)
         with perturbing([self.model.get_input_embeddings()], [(0, rows)], perturb):
-            return self.model(input_ids=rows.ids, attention_mask=rows.mask, use_cache=False).logits
+            options = {"use_cache": False, **self.routing.options}
+            output = self.model(input_ids=rows.ids, attention_mask=rows.mask, **options)
+        self.routing.record(output.get("router_logits"), rows.packing, rows.slots)
+        return output.logits
 
     def _encode(self, one: EncoderPass) -> Tensor:
         table = self.model.get_input_embeddings()

@@ -65,6 +65,8 @@ class TokenChooser:
 
     def __init__(self, network: Network, prompts: Sequence[np.ndarray], banned: Sequence[int]) -> None:
         self._network = network
+        rows = max(network.architecture.config.vocab_size, network.model.config.vocab_size)
+        banned = [token for token in banned if token < rows]  # a tokenizer may have more tokens
         self._rows: Tensor | None = None
         self._foreign: Tensor | None = None
         ids = kept = network.vocabulary.kept.cpu().numpy()

@@ -49,6 +49,18 @@ class ElectraSteps(EncoderSteps):
         return project(hidden) if project else hidden
 
 
+class RotarySteps(EncoderSteps):
+    """An encoder with rotary positions. EuroBERT has no embedding block, only the table."""
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        hidden = super().embed(tokens) if hasattr(self.backbone, "embeddings") else tokens
+        self._rotation = self.backbone.rotary_emb(hidden, self.positions)
+        return hidden
+
+    def run_layer(self, layer: nn.Module, hidden: Tensor, **options: Any) -> Tensor:
+        return layer(hidden, position_embeddings=self._rotation, **options)
+
+
 class ModernBertSteps(EncoderSteps):
     """ModernBERT has rotary positions, with other frequencies in its local layers than in its global ones."""
 

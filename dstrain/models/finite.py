@@ -1,7 +1,7 @@
 """Refuse a model whose weights or logits are not finite, before an answer or a score comes of it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -42,16 +42,20 @@ def check_tensors(tensors: TensorSource, dtype: torch.dtype, model: str) -> None
 
 
 class RoundedWeights:
-    """A `TensorSource` of `weights` as an export in `dtype` stores them. It refuses values that overflow."""
+    """A `TensorSource` of `weights` as an export in `dtype` stores them. It refuses values that overflow.
 
-    def __init__(self, weights: TensorSource, dtype: torch.dtype, model: str) -> None:
-        self._weights, self._dtype, self._model = weights, dtype, model
+    `kept` gives the dtypes of the model's tensors that keep their own, by their names in transformers.
+    """
+
+    def __init__(
+        self, weights: TensorSource, dtype: torch.dtype, model: str, kept: Mapping[str, torch.dtype]
+    ) -> None:
+        self._weights, self._dtype, self._model, self._kept = weights, dtype, model, kept
         self.shapes = weights.shapes
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        dtype = torch.float32 if name.endswith("inv_freq") else self._dtype
-        values = self._weights.read(name, start, stop)
-        return _cast_within_range(values, dtype, name.removeprefix("model."), self._model)
+        values, own = self._weights.read(name, start, stop), name.removeprefix("model.")
+        return _cast_within_range(values, self._kept.get(own, self._dtype), own, self._model)
 
 
 @contextmanager

@@ -8,7 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 from transformers.initialization import no_init_weights
+
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.randn)
+_HUGE = 1 << 26
+
+
+class _HugeWeightsOnMeta(TorchFunctionMode):
+    """Never allocate the tensor of a huge parameter. One layer's experts can exceed the host's memory.
+
+    Only the call shows what a tensor is for: buffers this large, such as masks, are filled and not 3-D.
+    """
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in _FACTORIES:
+            weightless = function(*args, **kwargs | {"device": "meta"})
+            if weightless.numel() >= _HUGE and (function is torch.empty or weightless.dim() == 3):
+                return weightless
+        return function(*args, **kwargs)
 
 
 @contextmanager
@@ -18,7 +37,7 @@ def on_meta_device() -> Iterator[None]:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with register_module_parameter_registration_hook(to_meta), no_init_weights():
+    with register_module_parameter_registration_hook(to_meta), no_init_weights(), _HugeWeightsOnMeta():
         yield
 
 

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,13 +15,16 @@ from dstrain.models.adapters.bottleneck import Bottlenecks, add_bottlenecks
 from dstrain.models.adapters.files import Adapter
 from dstrain.models.adapters.lora import FoldedWeights, Lora, add_lora
 from dstrain.models.adapters.mask_offset import MASK_OFFSET, MASK_OFFSET_WEIGHT, MaskOffset
+from dstrain.models.adapters.tables import adapt_tables
 from dstrain.models.causal import CausalNetwork
 from dstrain.models.finite import checked_cast
 from dstrain.models.hf.architecture import Architecture
+from dstrain.models.hf.config_file import with_sub_configs
+from dstrain.models.hf.conversion import to_model_layout
 from dstrain.models.hf.export_format import HEADS_FILE
 from dstrain.models.hf.positions import stretch_model
 from dstrain.models.hf.weight_files import WeightFiles
-from dstrain.models.hf.weight_names import match_weights
+from dstrain.models.hf.weight_names import computed_weights, match_weights
 from dstrain.models.initialisation import InitialWeights, reset_parameters
 from dstrain.models.masked import MaskedNetwork
 from dstrain.models.meta_device import materialise, on_meta_device
@@ -91,11 +94,14 @@ def build_meta_model(
         additions = Additions.in_folder(architecture.folder, architecture.name) if files else Additions()
     network_class = NETWORKS[architecture.family]
     network_class.check(architecture)
-    # The model is matched to its files at their sizes, and enlarged after that.
+    text_weights = None
+    if files and files.multimodal:
+        text_weights, is_tied = files.multimodal.text_weights(files, architecture.name)
+        architecture.config.tie_word_embeddings = is_tied
     stored = architecture.stored_sizes if files else {}
     config = _with_dropout(architecture.config, dropout)
-    config.update(stored)
-    stored_rows = config.vocab_size
+    if "max_position_embeddings" in stored:  # they are stretched once they have been matched
+        config.max_position_embeddings = stored["max_position_embeddings"]
     with on_meta_device():
         model = network_class.auto_class.from_config(
             config,
@@ -109,9 +115,11 @@ def build_meta_model(
     model_weights: TensorSource
     if files is None:
         model_weights = InitialWeights(model, model._init_weights, seed, "model.")
+    elif text_weights:
+        model_weights = _matched(model, text_weights, architecture)
     else:
-        keys = match_weights(model, files, architecture.name)
-        model_weights = Renamed(files, {f"model.{name}": key for name, key in keys.items()})
+        converted, architecture.layout.conversions = to_model_layout(model, files, architecture.name)
+        model_weights = _matched(model, converted, architecture)
     if "max_position_embeddings" in stored:
         model_weights = stretch_model(model, model_weights, architecture)
     if saved := additions.adapter:
@@ -121,14 +129,32 @@ def build_meta_model(
 
     head_weights = _head_weights(heads, architecture, additions.heads, seed, new_heads)
     weights: TensorSource = Overlay(model_weights, head_weights)
-    network.grow_vocabulary(architecture.config.vocab_size)
+    rows = model.config.vocab_size
     prepare(network)
-    if model.config.vocab_size > stored_rows:
+    if model.config.vocab_size > rows:
         weights = GrownWeights(weights, network.vocabulary_weights(), model.config.vocab_size)
+    weights = adapt_tables(model, architecture, weights, adapter, saved if isinstance(saved, Lora) else None)
     buffers = {name: buffer for name, buffer in network.named_buffers() if name in weights.shapes}
     for name, buffer in buffers.items():
         buffer.copy_(read_whole(weights, name))
     return MetaModel(network, Renamed(weights, {name: name for name in [*network.weights(), *buffers]}))
+
+
+def _matched(model: Any, converted: TensorSource, architecture: Architecture) -> TensorSource:
+    """Return the model's weights under a network's names, with rows for the tokens that were added."""
+    rows = architecture.config.vocab_size
+    keys = match_weights(
+        model, converted, architecture.name, architecture.stored_sizes.get("vocab_size", rows)
+    )
+    weights = Renamed(converted, {f"model.{name}": key for name, key in keys.items()})
+    if computed := {f"model.{name}" for name in computed_weights(model)} - weights.shapes.keys():
+        fresh = InitialWeights(model, model._init_weights, 0, "model.")
+        weights = Renamed(
+            Overlay(weights, fresh), {name: name for name in [*weights.shapes, *sorted(computed)]}
+        )
+    wanted = {f"model.{name}": tensor.shape for name, tensor in model.state_dict().items()}
+    tables = [name for name, shape in weights.shapes.items() if shape != wanted[name]]
+    return GrownWeights(weights, tables, rows) if tables else weights
 
 
 def _adapted(
@@ -138,7 +164,7 @@ def _adapted(
     if isinstance(saved, Bottlenecks):
         return add_bottlenecks(model, weights, adapter or AdapterConfig(), seed, start=saved)
     if adapter is None:
-        return FoldedWeights(weights, saved, model) if saved else weights
+        return FoldedWeights(weights, replace(saved, rows={}), model) if saved else weights
     if adapter.kind == "lora":
         return add_lora(model, weights, adapter, seed, start=saved)
     if isinstance(saved, Lora):
@@ -161,10 +187,10 @@ def _mask_offset(
 
 def _with_dropout(config: Any, dropout: float | None) -> Any:
     config = copy.deepcopy(config)
-    if dropout is not None:
-        for key, value in config.to_dict().items():
+    for part in with_sub_configs(config) if dropout is not None else ():
+        for key, value in list(vars(part).items()):
             if ("dropout" in key or key.endswith("pdrop")) and type(value) in (int, float):  # not a flag
-                setattr(config, key, dropout)
+                vars(part)[key] = dropout  # past the validation, since MPT declares its rate an int
     return config
 
 

@@ -19,6 +19,8 @@ from dstrain.models.attention.patterns import CAUSAL, AttentionPattern
 from dstrain.models.hf.architecture import Architecture
 from dstrain.models.hf.model_types import model_type_of
 from dstrain.models.meta_device import parameter_aliases
+from dstrain.models.precision import prepare_for_any_dtype
+from dstrain.models.routing import Routing, avoid_unaligned_kernel
 from dstrain.models.vocabulary import Vocabulary
 
 Result = TypeVar("Result")
@@ -30,13 +32,16 @@ class VocabularyHead(nn.Module):
     ZeRO-3 all-gathers a weight only while its own module runs, so a fused loss must read the weight here.
     """
 
+    weight: Tensor
+
     def __init__(self, linear: Any) -> None:
         super().__init__()
         self.register_parameter("weight", linear.weight)
         self.register_parameter("bias", linear.bias)
 
     def forward(self, hidden: Tensor, operation: Callable[..., Any] = F.linear) -> Any:
-        return operation(hidden, self.weight, self.bias)
+        weight = self.weight
+        return operation(hidden.to(weight.dtype), weight, self.bias)  # a last norm may give fp32
 
 
 class Network(nn.Module, ABC):
@@ -55,6 +60,8 @@ class Network(nn.Module, ABC):
     """Which tokens of its own example each token attends to. `use_pattern` changes the pattern."""
     packs = True
     """Whether examples are packed. False for a model that takes padded batches and gives full logits."""
+    batches = True
+    """Whether examples can share a pass. False for a model whose results change when an example is padded."""
 
     def __init__(self, architecture: Architecture, model: Any, heads: Mapping[str, nn.Module]) -> None:
         super().__init__()
@@ -63,9 +70,17 @@ class Network(nn.Module, ABC):
         self.heads = nn.ModuleDict(heads)
         """The modules from `Method.heads`, by name."""
         self.vocabulary = Vocabulary()
+        prepare_for_any_dtype(model)
+        avoid_unaligned_kernel(model)
+        self.routing = Routing(model, self.model_type)
+        if getattr(model.config, "output_router_logits", False):
+            model.config.output_router_logits = False  # `routing` asks for them when it needs them
+        if self.model_type.head_path:
+            model.get_output_embeddings = partial(model.get_submodule, self.model_type.head_path)
         output = model.get_output_embeddings()
-        name = next(name for name, module in model.named_modules() if module is output)
-        model.set_submodule(name, VocabularyHead(output))
+        if self.packs or type(output) is nn.Linear:  # on the plain path, a head may do more than multiply
+            name = next(name for name, module in model.named_modules() if module is output)
+            model.set_submodule(name, VocabularyHead(output))
 
     @classmethod
     @abstractmethod
@@ -185,7 +200,8 @@ class Network(nn.Module, ABC):
         synchronisation.
         """
         embedding = self.model.get_input_embeddings()
-        embedding.sparse = embedding.weight is self.model.get_output_embeddings().weight
+        is_tied = embedding.weight is self.model.get_output_embeddings().weight
+        embedding.sparse = is_tied and embedding.weight.requires_grad
 
     def through_head(
         self, hidden: Tensor, operation: Callable[[Tensor, Tensor, Tensor | None], Result]

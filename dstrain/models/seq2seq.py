@@ -42,16 +42,27 @@ class Seq2SeqNetwork(AutoregressiveNetwork):
 
     def padded_logits(self, batch: Predictions, perturb: Perturbation | None) -> Tensor:
         sources, inputs = Padded(batch.sources, self.device), Padded(batch.inputs, self.device)
-        tables = [
-            stack.get_input_embeddings() for stack in (self.model.get_encoder(), self.model.get_decoder())
-        ]
+        stacks = (self.model.get_encoder(), self.model.get_decoder()) if perturb else ()
+        tables = [getattr(stack, "embed_tokens", None) or stack.get_input_embeddings() for stack in stacks]
         with perturbing(tables, [(1, sources), (0, inputs)], perturb):
-            return self.model(
+            output = self.model(
                 input_ids=sources.ids,
                 attention_mask=sources.mask,
                 decoder_input_ids=inputs.ids,
                 use_cache=False,
-            ).logits
+                **self.routing.options,
+            )
+        self.routing.record(output.get("encoder_router_logits"), sources.packing, sources.slots)
+        self.routing.record(output.get("decoder_router_logits"), inputs.packing, inputs.slots)
+        return output.logits
+
+
+def decoder_start(config: Any) -> int:
+    """Return the decoder's first input: the token with which transformers would begin to generate."""
+    decoder = getattr(config, "decoder", config)
+    keys = ("decoder_start_token_id", "bos_token_id", "pad_token_id")
+    ids = (getattr(owner, key, None) for key in keys for owner in (config, decoder))
+    return next((token for token in ids if token is not None), 0)
 
 
 def _run_stack(

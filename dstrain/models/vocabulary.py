@@ -4,7 +4,7 @@ A table here is any weight with a row for each token: the input embedding, and t
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 
 import numpy as np
@@ -29,6 +29,8 @@ class Vocabulary(nn.Module):
     kept: Tensor
     """The trained ids in rising order. Empty if all were trained."""
     _rows: Tensor
+    check: Callable[[Tensor], None] | None = None
+    """If set, `rows` first calls this, to refuse ids that have no row."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -48,6 +50,8 @@ class Vocabulary(nn.Module):
 
     def rows(self, ids: Tensor) -> Tensor:
         """Map the tokenizer's ids to rows of the tables."""
+        if self.check:
+            self.check(ids)
         return self._rows[ids] if self.trimmed else ids
 
 
@@ -101,20 +105,25 @@ class RestoredWeights:
 class GrownWeights:
     """A `TensorSource` that is `source` with the named tables grown to `size` rows.
 
-    Each new row is the mean of the old ones.
+    Each new row is the mean of the old ones. A table of one row, as BART's bias is, gets columns instead.
+    A table that is larger already loses its last rows.
     """
 
     def __init__(self, source: TensorSource, tables: Collection[str], size: int) -> None:
         self._source = source
-        self.shapes = {**source.shapes, **{name: (size, *source.shapes[name][1:]) for name in tables}}
+        self._size, self.shapes = size, dict(source.shapes)
+        for name in tables:
+            rows, *rest = source.shapes[name]
+            self.shapes[name] = (1, size) if rows == 1 else (size, *rest)
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         if stop <= math.prod(self._source.shapes[name]):
             return self._source.read(name, start, stop)
-        return read_by_rows(self.shapes[name], start, stop, partial(self._rows, name))
+        width = math.prod(self.shapes[name]) // self._size
+        return read_by_rows((self._size, width), start, stop, partial(self._rows, name, width))
 
-    def _rows(self, name: str, first: int, end: int) -> Tensor:
-        old, width = self._source.shapes[name][0], math.prod(self.shapes[name][1:])
+    def _rows(self, name: str, width: int, first: int, end: int) -> Tensor:
+        old = math.prod(self._source.shapes[name]) // width
 
         def stored(low: int, high: int) -> Tensor:
             return (

@@ -17,12 +17,19 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     return left.new_zeros(*left.shape[:-1], right.shape[-1])  # zeros, since untouched pages are not resident
 
 
+def _grouped_product(left: Tensor, right: Tensor, offs: Tensor, *rest: Any, **options: Any) -> Tensor:
+    """A product for each expert. Two matrices give the gradient of all the experts' weights."""
+    experts = [len(offs)] if right.dim() == 2 and left.dim() == 2 else []
+    return left.new_zeros(*experts, left.shape[-2], right.shape[-1])
+
+
 @contextmanager
 def fake_matmuls() -> Iterator[None]:
     """Within the block, make matmuls on the CPU return zeros without computing anything."""
     kernels: dict[str, Callable[..., Tensor]] = {
         "mm": _product,
         "bmm": _product,
+        "_grouped_mm": _grouped_product,
         "addmm": lambda bias, left, right, **scales: _product(left, right),
         "addmm_": lambda total, left, right, **scales: total,
     }
@@ -37,7 +44,13 @@ def fake_matmuls() -> Iterator[None]:
 @contextmanager
 def fake_meta_values() -> Iterator[None]:
     """Within the block, make `.item()` of a tensor on the meta device return 0 instead of raising."""
-    with _kernels("Meta", {"_local_scalar_dense": lambda tensor: tensor.new_zeros((), device="cpu").item()}):
+    kernels: dict[str, Callable[..., Any]] = {
+        "_local_scalar_dense": lambda tensor: tensor.new_zeros((), device="cpu").item(),
+        # PyTorch's own take only what a GPU does: bf16 for the product, and floats to count.
+        "_grouped_mm": _grouped_product,
+        "histc": lambda values, bins, *rest, **options: values.new_empty(bins),
+    }
+    with _kernels("Meta", kernels):
         yield
 
 

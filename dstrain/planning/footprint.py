@@ -14,9 +14,10 @@ from dstrain.distributed.memory import return_freed_memory
 from dstrain.engine.units import disjoint_units, gather_units
 from dstrain.errors import first_line
 from dstrain.models.autoregressive import add_reference
+from dstrain.models.hf.model_types import size_of
 from dstrain.models.network import Network
 from dstrain.planning.fake_ops import fake_fused_ops, fake_meta_values
-from dstrain.planning.flops import FlopCounter
+from dstrain.planning.flops import FlopCounter, active_share
 from dstrain.planning.synthetic import synthetic_meta_model
 from dstrain.planning.workload import Workload
 
@@ -115,7 +116,8 @@ def trace(workload: Workload, dtype: torch.dtype, device: str) -> Footprint:
     try:
         _run(workload, network, footprint, dtype, device)
     except Exception as error:  # a user's own method may need values, or ranks
-        return replace(_guess(workload, footprint, dtype.itemsize), obstacle=first_line(error))
+        guess = _guess(workload, footprint, dtype.itemsize, active_share(network))
+        return replace(guess, obstacle=first_line(error))
     return footprint
 
 
@@ -177,19 +179,19 @@ class _Counting(TorchDispatchMode):
         return operator(*arguments, **(options or {}))
 
 
-def _guess(workload: Workload, known: Footprint, element_bytes: int) -> Footprint:
+def _guess(workload: Workload, known: Footprint, element_bytes: int, active: float) -> Footprint:
     config, weights, tokens = workload.spec.method.architecture.config, known.weights, known.tokens
-    states = tokens * config.hidden_size * element_bytes
-    layers = [_USUAL_WIDTHS_KEPT * states] * config.num_hidden_layers
+    states = tokens * size_of(config, "hidden_size") * element_bytes
+    layers = [_USUAL_WIDTHS_KEPT * states] * max(1, size_of(config, "num_hidden_layers"))
     return Footprint(
         weights,
         tokens,
         known.packs,
         scored=tokens,
-        operations=tokens * (4 * weights.total + 2 * weights.trained),
+        operations=active * tokens * (4 * weights.total + 2 * weights.trained),
         gathers=[weights.total // len(layers)] * 2 * len(layers),
         calls=_USUAL_CALLS * len(layers),
-        scores=tokens * workload.longest * config.num_attention_heads * len(layers),
+        scores=tokens * workload.longest * size_of(config, "num_attention_heads") * len(layers),
         kept=sum(layers),
         layers=layers,
         layer_inputs=states * len(layers),

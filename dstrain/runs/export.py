@@ -24,11 +24,14 @@ from dstrain.models.adapters.files import write_adapter
 from dstrain.models.adapters.lora import FoldedWeights, Lora, without_lora
 from dstrain.models.adapters.mask_offset import MASK_OFFSET_WEIGHT, FoldedMaskOffset
 from dstrain.models.finite import RoundedWeights
+from dstrain.models.hf.added_tokens import add_tokens
 from dstrain.models.hf.architecture import Architecture, load_architecture
-from dstrain.models.hf.export_format import SHARD_BYTES, write_export
+from dstrain.models.hf.export_format import SHARD_BYTES, as_stored, write_export
 from dstrain.models.hf.export_info import EXPORT_INFO, ExportInfo
-from dstrain.models.hf.hub import ADAPTER_CONFIG, ModelName, resolve_base_model
+from dstrain.models.hf.generation import add_stops, listed_ids
+from dstrain.models.hf.hub import ADAPTER_CONFIG, GENERATION_FILE, ModelName, resolve_base_model
 from dstrain.models.hf.model_card import short_name
+from dstrain.models.hf.stock_model import kept_dtypes, stock_model
 from dstrain.models.hf.weight_files import WeightFiles, open_weights
 from dstrain.models.meta_model import MetaModel
 from dstrain.models.stored_weights import Additions, StoredWeights, UnwrittenFiles
@@ -39,7 +42,7 @@ from dstrain.runs.folder import RunFolder
 from dstrain.runs.record import KEPT_IDS, RunRecord, method_state
 from dstrain.runs.recovery import intact_checkpoint
 from dstrain.storage import atomic
-from dstrain.storage.tensors import DTYPES, Overlay, Renamed, TensorSource, strip_prefix
+from dstrain.storage.tensors import DTYPES, Overlay, Renamed, TensorSource
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +60,7 @@ def export_checkpoint(
     """Write a checkpoint's weights to the folder `target`, atomically, as a whole model or an adapter.
 
     An adapter is written alone, unless `merge` is set or its base model exists nowhere else, because it was
-    initialised at random or had its positions stretched.
+    initialised at random, had its positions stretched or lost its cross-attention layers.
 
     Args:
         folder: The run that the checkpoint belongs to, which holds the model's config and tokenizer.
@@ -108,24 +111,29 @@ class Export:
         config, kept = Config.parse(record.config), extras[KEPT_IDS].numpy()
         base, adapter = base or config.model, config.model.adapter
         architecture = load_architecture(str(folder.architecture))
-        info = _export_info(record, config, checkpoint.manifest, kept)
+        if not (folder.architecture / GENERATION_FILE).is_file() and architecture.family != "masked":
+            _recover_generation(architecture, base)
+        add_tokens(architecture, config.model.add_tokens)
+        info = _export_info(record, config, checkpoint.manifest, kept, architecture)
+        files = _same_base(base, record) if record.needs_base else None
         if (
             record.needs_base
             or MASK_OFFSET_WEIGHT in weights.shapes
             or _has_other_blocks(config, architecture)
         ):
             method = create_method(config.method, architecture, record.max_length)
-            if files := _same_base(base, record) if record.needs_base else None:
-                architecture.stored_sizes.update(_smaller_sizes(base, architecture))
-            meta_model = base_meta_model(config, method, files)
+            if files:
+                architecture.stored_sizes.update(_stored_sizes(base, architecture))
+            meta_model = base_meta_model(config, method, files, weights.shapes)
             weights, model = _completed(weights, meta_model, kept), meta_model.network.model
         info.diffusion = architecture.diffusion
         # peft would put the adapter on the base model's own positions.
         is_stretched = (
             adapter and adapter.kind == "lora" and "max_position_embeddings" in architecture.stored_sizes
         )
+        is_renumbered = files and files.multimodal and files.multimodal.renumbers_layers
 
-        if adapter and record.base and not (merge or is_stretched):
+        if adapter and record.base and not (merge or is_stretched or is_renumbered):
             alone = LoneAdapter(adapter, resolve_base_model(base.name, base.revision), model)
             info.resized = {key: getattr(architecture.config, key) for key in architecture.stored_sizes}
         else:
@@ -134,7 +142,8 @@ class Export:
                 weights = FoldedMaskOffset(weights, model, info.diffusion.mask_token_id)
                 architecture.config.tie_word_embeddings = False
         stored = DTYPES[dtype or ("fp32" if alone else record.precision)]
-        weights = RoundedWeights(weights, stored, str(folder.path))
+        unrounded = {} if alone else kept_dtypes(stock_model(architecture, stored), stored)
+        weights = RoundedWeights(weights, stored, str(folder.path), unrounded)
         return cls(architecture, info, weights, stored, method_state(extras), alone)
 
     def write(self, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
@@ -142,6 +151,7 @@ class Export:
         if self.adapter:
             config, base, model = self.adapter
             write_adapter(folder, self.architecture, model, self.weights, config, base, self.info, self.dtype)
+            self.architecture.save_generation(folder)
         else:
             write_export(folder, self.architecture, self.weights, self.info, self.dtype, shard_bytes)
         write_learned(folder, self.method_state)
@@ -155,6 +165,7 @@ class Export:
                 folder / ADAPTER_CONFIG, {"base_model_name_or_path": name, "revision": revision}
             )
             self.architecture.tokenizer.save(folder)
+            self.architecture.save_generation(folder)
         else:
             self.architecture.config.dtype = self.dtype
             self.architecture.save(folder)
@@ -165,7 +176,8 @@ class Export:
         names = {name: name for name in self.weights.shapes if name.startswith("heads.")}
         heads = Renamed(self.weights, names) if names else None
         if not self.adapter:
-            return StoredWeights(UnwrittenFiles(strip_prefix("model.", self.weights)), Additions(heads=heads))
+            files = UnwrittenFiles(as_stored(self.architecture, self.weights, self.dtype))
+            return StoredWeights(files, Additions(heads=heads))
         config, base, model = self.adapter
         adapter = (
             Lora.from_weights(self.weights, config)
@@ -184,14 +196,30 @@ def _opened(checkpoint: Checkpoint) -> TensorSource:
     return weights
 
 
-def _export_info(record: RunRecord, config: Config, manifest: Manifest, kept: np.ndarray) -> ExportInfo:
+def _recover_generation(architecture: Architecture, base: ModelConfig) -> None:
+    """Find the generation settings of a run of version 0.1, whose config holds only its stop tokens."""
+    stops = listed_ids(getattr(architecture.config, "eos_token_id", None))
+    try:
+        architecture.generation.update(load_architecture(base.name, base.revision).generation)
+    except UserError:
+        log.warning(
+            f"The export lacks the generation settings of {base.name}. To add them, give it with --base."
+        )
+    add_stops(architecture.generation, stops)
+
+
+def _export_info(
+    record: RunRecord, config: Config, manifest: Manifest, kept: np.ndarray, architecture: Architecture
+) -> ExportInfo:
     sources = [short_name(source.path) for source in config.data.train]
     expert = {"expert": config.experts.only[0]} if config.experts else {}
-    training = {
+    training: dict[str, Any] = {
         "data": {"train": sources, **expert, "size": record.data_summary},
         "model": config.model.model_dump(mode="json", exclude={"name"}, exclude_defaults=True),
         "train": config.train.model_dump(mode="json", exclude_none=True) | {"precision": record.precision},
     }
+    if architecture.layout.text_model_of:
+        training["text_model_of"] = architecture.layout.text_model_of
     return ExportInfo(
         method=record.config["method"],
         max_length=record.max_length,
@@ -227,11 +255,11 @@ def _has_other_blocks(config: Config, architecture: Architecture) -> bool:
     )
 
 
-def _smaller_sizes(base: ModelConfig, trained: Architecture) -> dict[str, int]:
-    """Return the base model's numbers of tokens and of positions, where training raised them."""
+def _stored_sizes(base: ModelConfig, trained: Architecture) -> dict[str, int]:
+    """Return the base model's numbers of tokens and of positions, where training changed them."""
     config = load_architecture(*resolve_base_model(base.name, base.revision)).config
     sizes = {key: getattr(config, key, 0) for key in ("vocab_size", "max_position_embeddings")}
-    return {key: size for key, size in sizes.items() if size and size < getattr(trained.config, key)}
+    return {key: size for key, size in sizes.items() if size and size != getattr(trained.config, key)}
 
 
 def _completed(trained: TensorSource, base: MetaModel, kept: np.ndarray) -> TensorSource:

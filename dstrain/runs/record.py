@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from torch import Tensor
 
 from dstrain.config.schema import CheckpointConfig
@@ -39,6 +39,11 @@ _JUDGED_BY_EFFECT = (
 So a data file may move, and a number of epochs may be restated as the same number of steps.
 """
 
+_POSSIBLE_FAULTS = (
+    "it left out tools, reasoning and turns' weights, and scored some turns in another context than they are "
+    "written in. That explains the other tokens, unless the data has changed"
+)
+
 KEPT_IDS = "kept_ids"
 """The name, among a checkpoint's extras, of the token ids that `model.trim_vocab` kept. Empty without it."""
 METHOD_STATE = "method/"
@@ -67,6 +72,8 @@ class RunRecord(BaseModel):
     """The validation loss at the checkpoint's step, if that step was validated."""
     best_valid_loss: float | None = None
     """The lowest validation loss so far, which is tracked only with `checkpoint.keep_best`."""
+    corrections: list[str] = Field([], exclude=True)
+    """What release 0.1 may have got wrong in the training tokens. It is not stored."""
 
     @property
     def keeping(self) -> CheckpointConfig:
@@ -92,9 +99,10 @@ class RunRecord(BaseModel):
                 f"the training data: {saved.data_summary} -> {self.data_summary}, with other tokens"
             )
             old, new = (dict(_flatten(record.config["data"], "data.")) for record in (saved, self))
-            changes += [
+            edits = [
                 f"{key}: {old.get(key)} -> {value}" for key, value in new.items() if old.get(key) != value
             ]
+            changes += edits + self._corrections_since(saved)
         if self.base != saved.base:
             changes.append(
                 f"the base model's weights: {saved.config['model']['name']} no longer has the same ones"
@@ -116,6 +124,16 @@ class RunRecord(BaseModel):
         ours, theirs = self.scoring, saved.scoring
         is_scored_alike = all(ours[key] == theirs[key] for key in ours.keys() & theirs.keys())
         return is_scored_alike and self.valid_data == saved.valid_data
+
+    def _corrections_since(self, saved: "RunRecord") -> list[str]:
+        """Say what was wrong with the tokens of a run from before conversations kept their meaning."""
+        if "reasoning" in saved.config["data"]:
+            return []
+        faults = self.corrections or [_POSSIBLE_FAULTS]
+        return [
+            f"the dstrain that began this run had a fault, which is corrected now: {fault}"
+            for fault in faults
+        ]
 
     def _binding_settings(self) -> Iterator[tuple[str, Any]]:
         """Yield the dotted key and the value of each setting that must stay the same on a resume."""

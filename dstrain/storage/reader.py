@@ -14,6 +14,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from dstrain.errors import UserError
 from dstrain.storage.tensors import SAFETENSORS_CODES, Shape
 
 _DTYPES = {code: dtype for dtype, code in SAFETENSORS_CODES.items()}
@@ -47,6 +48,11 @@ class SafetensorsFile:
     def read(self, name: str, start: int, stop: int) -> Tensor:
         """Read the elements [start, stop) of the flattened tensor `name`."""
         entry = self._entries[name]
+        if entry["dtype"] not in _DTYPES:
+            raise UserError(
+                f"{self._path} holds {name} as {entry['dtype']}, which dstrain cannot read. "
+                "Use the model's bf16 weights."
+            )
         dtype, (first, end) = _DTYPES[entry["dtype"]], entry["data_offsets"]
         begin = first + start * dtype.itemsize
         content = torch.empty(max(0, min(first + stop * dtype.itemsize, end) - begin), dtype=torch.uint8)

@@ -14,6 +14,8 @@ from dstrain.errors import UserError, did_you_mean
 
 Shape = tuple[int, ...]
 
+_SAMPLED_ELEMENTS = 1024
+
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 SAFETENSORS_CODES = {
@@ -31,6 +33,8 @@ SAFETENSORS_CODES = {
     torch.uint64: "U64",
     torch.float8_e4m3fn: "F8_E4M3",
     torch.float8_e5m2: "F8_E5M2",
+    torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
+    torch.float8_e8m0fnu: "F8_E8M0",
     torch.bool: "BOOL",
 }
 
@@ -60,6 +64,14 @@ def read_whole(source: TensorSource, name: str) -> Tensor:
     """Read all of the tensor `name` from `source`, in its own shape."""
     shape = source.shapes[name]
     return source.read(name, 0, math.prod(shape)).view(shape)
+
+
+def sample_of(source: TensorSource, name: str) -> Tensor:
+    """Read a little from a tensor's start, middle and end: enough to tell two trained ones apart."""
+    size = math.prod(source.shapes[name])
+    length = min(size, _SAMPLED_ELEMENTS)
+    starts = (0, (size - length) // 2, size - length)
+    return torch.cat([source.read(name, start, start + length) for start in starts]).float()
 
 
 def read_by_rows(shape: Shape, start: int, stop: int, rows: Callable[[int, int], Tensor]) -> Tensor:

@@ -3,6 +3,7 @@
 import torch
 
 from dstrain.checkpoint.shards import Checkpoint
+from dstrain.config.schema import TrainConfig
 from dstrain.distributed.ranks import Ranks
 from dstrain.engine.ds_config import DeepSpeedConfig
 from dstrain.engine.hvp import ShardedHvp
@@ -15,11 +16,29 @@ from dstrain.models.compiling import compile_layers
 from dstrain.models.dropout import replace_dropout
 from dstrain.models.meta_model import MetaModel
 from dstrain.models.network import Network
+from dstrain.models.randomness import LayerDrop, remove_randomness
 from dstrain.models.vocabulary import TrimmedWeights
 from dstrain.runs.record import KEPT_IDS, method_state
 from dstrain.storage.tensors import Overlay
 from dstrain.training.spec import RunSpec
 from dstrain.training.train_module import TrainModule
+
+
+def check_options(train: TrainConfig, network: Network, precision: str) -> None:
+    """Refuse the settings in `train` that this model cannot follow."""
+    name = network.architecture.name
+    if precision != "fp32" and network.model_type.needs_fp32:
+        raise UserError(f"{name} has weights that must stay in fp32. Set train.precision=fp32.")
+    if train.gradient_checkpointing and not network.model.supports_gradient_checkpointing:
+        raise UserError(
+            f"{name} is a {network.architecture.config.model_type} model, whose layers transformers cannot "
+            "recompute. Set train.gradient_checkpointing=false."
+        )
+    if train.router_loss_weight and not network.routing.has_loss:
+        raise UserError(
+            f"train.router_loss_weight is set, but {name} has no load-balancing loss: it is no mixture of "
+            "experts, or its routers are balanced by a bias. Remove the setting."
+        )
 
 
 def load_train_module(
@@ -40,6 +59,7 @@ def load_train_module(
         checkpoint: Supplies the trained weights, Adam's moments and the method's state. None for a new run.
     """
     config, network, weights = spec.config, meta_model.network, meta_model.weights
+    check_options(config.train, network, "bf16" if ds_config["bf16"]["enabled"] else "fp32")  # for `bench`
     extras = checkpoint.extras() if checkpoint else {}
     if config.model.trim_vocab:
         saved = extras.get(KEPT_IDS, torch.empty(0))
@@ -52,6 +72,8 @@ def load_train_module(
         weights = Overlay(checkpoint.source(), weights)
     dtype = torch.bfloat16 if ds_config["bf16"]["enabled"] else torch.float32
     hvp = ShardedHvp(network, network.weightless_copy(), ranks, dtype) if spec.method.needs_twin else None
+    if config.model.dropout == 0:
+        remove_randomness(network)
     if config.train.gradient_checkpointing:
         # Checking each recomputed tensor against the original would take a tenth of the host's time.
         network.model.activation_checkpointing_enable({"use_reentrant": False, "determinism_check": "none"})
@@ -67,7 +89,7 @@ def load_train_module(
     if config.train.compile:
         compile_layers(network, ranks.device)
     engine = start_engine(network, parameters, weights, ds_config, config.train, ranks)
-    train_module = TrainModule(spec.method, network.train(), engine, config.train, ranks)
+    train_module = TrainModule(spec.method, network.train(), engine, config.train, ranks, LayerDrop(network))
     if hvp:
         spec.method.start(MethodContext(hvp, ranks, config.train.seed, train_module.micro_batches))
     if checkpoint:

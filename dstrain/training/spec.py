@@ -13,6 +13,8 @@ from dstrain.errors import UserError
 from dstrain.evaluation.metrics import check_metrics
 from dstrain.methods.base import Method
 from dstrain.methods.registry import create_method
+from dstrain.models.hf.added_tokens import has_surplus_tokens, refuse_surplus_tokens
+from dstrain.models.hf.model_types import size_of
 from dstrain.models.meta_model import MetaModel
 from dstrain.runs.base_model import base_architecture, base_files, base_meta_model
 from dstrain.runs.record import RunRecord
@@ -50,7 +52,7 @@ class RunSpec:
 
     def ds_config(self, precision: str) -> DeepSpeedConfig:
         """Return the DeepSpeed config that the run names, completed for this model and `precision`."""
-        width = self.method.architecture.config.hidden_size
+        width = size_of(self.method.architecture.config, "hidden_size")
         return ds_config_for(self.config.deepspeed, self.config.train, precision, width)
 
     def record(self, precision: str, base: str | None, needs_base: bool) -> RunRecord:
@@ -67,12 +69,16 @@ class RunSpec:
             valid_data=valid_data,
             base=base,
             needs_base=needs_base,
+            corrections=self.method.corrections(self.train),
         )
 
     def used_ids(self) -> np.ndarray:
         """Return the sorted token ids that `model.trim_vocab` keeps: the training data's and the special."""
         architecture = self.method.architecture
-        special = sorted(architecture.tokenizer.special_ids)
+        special = [
+            token for token in architecture.tokenizer.special_ids if token < architecture.config.vocab_size
+        ]
+        special += architecture.added_ids
         special += [architecture.diffusion.mask_token_id] if architecture.diffusion else []
         return np.union1d(self.train.used_ids(), special).astype(np.int64)
 
@@ -84,5 +90,9 @@ def build_run_spec(config: Config) -> RunSpec:
     if config.validation.probes and method.output_loss() is None:
         raise UserError(f"validation.probes is for sft, not for {config.method.name}. Set it to 0.")
     train, valid = method.load_data(config.data)
+    if has_surplus_tokens(method.architecture):
+        for corpus, where in ((train, "The training data"), (valid, "The validation data")):
+            if corpus:
+                refuse_surplus_tokens(method.architecture, corpus.used_ids(), where)
     order = ExampleOrder(train, config.train.seed, config.train.examples_per_step, config.train.batch_tokens)
     return RunSpec(config, method, train, valid, order, Schedule.of(config.train, order.steps_per_epoch))

@@ -17,6 +17,8 @@ from dstrain.distributed.ranks import Ranks
 from dstrain.engine.zero import Engine
 from dstrain.methods.base import Method, Request, Term
 from dstrain.models.network import Network
+from dstrain.models.randomness import LayerDrop
+from dstrain.models.routing import weighted_sum
 from dstrain.runs.record import KEPT_IDS, METHOD_STATE
 
 
@@ -33,21 +35,31 @@ class TrainModule:
     engine: Engine
     config: TrainConfig
     ranks: Ranks
+    layer_drop: LayerDrop | None = None
 
     def accumulate(self, examples: Sequence[Tokens], step: int) -> dict[str, Tensor]:
         """Run forward and backward on this rank's micro-batches of a step, without updating the weights.
 
         Returns:
             This rank's share of `loss` and, if the loss has several terms, of each `<term>_loss`. The shares
-                of all ranks sum to the step's losses.
+                of all ranks sum to the step's losses. A mixture of experts adds `router_loss`, which is
+                trained on but is no part of `loss`.
         """
         self._set_training(True)
         terms = self.method.terms_at(examples, self.config.seed, step)
-        shares = []
+        shares, tokens = [], sum(map(len, examples))
+        if (router_weight := self.config.router_loss_weight) is None:
+            router_weight = self.network.routing.default_weight
         for index, batch in enumerate(self._prepared_batches(examples, step)):
             self._seed_dropout(step, index)
-            losses = self._losses(batch, terms)
-            self.engine.backward(losses["loss"])
+            with self.network.routing.recording(enabled=router_weight > 0) as passes:
+                losses = self._losses(batch, terms)
+            objective = losses["loss"]
+            if router_weight:
+                lengths = [0 if batch.filler else len(example) for example in batch.examples]
+                losses["router_loss"] = weighted_sum(passes, lengths, self.ranks.device) / tokens
+                objective = objective + router_weight * losses["router_loss"]
+            self.engine.backward(objective)
             shares.append({name: loss.detach() for name, loss in losses.items()})
         return _total(shares)
 
@@ -83,7 +95,7 @@ class TrainModule:
             step=step,
             rank=self.ranks.rank,
             ranks=self.ranks.size,
-            budget=self.config.micro_batch_tokens,
+            budget=self.config.micro_batch_tokens if self.network.batches else 1,
         )
 
     def state(self) -> tuple[Snapshot, dict[str, Tensor]]:
@@ -113,6 +125,8 @@ class TrainModule:
         """Seed PyTorch from the position in the run, so that a resume needs no saved generator state."""
         key = f"{self.config.seed} {step} {self.ranks.rank} {micro_batch}"
         torch.manual_seed(xxhash.xxh32_intdigest(key.encode()))
+        if self.layer_drop:
+            self.layer_drop.seed(self.config.seed, step)
 
     def _set_training(self, training: bool) -> None:
         if self.network.training != training:

@@ -9,7 +9,7 @@ import logging
 import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,8 @@ from dstrain.distributed.ranks import Ranks
 from dstrain.distributed.watchdog import Failure
 from dstrain.engine.ds_config import read_ds_config
 from dstrain.errors import UserError
+from dstrain.models.adapters.lora import adapted_layers
+from dstrain.models.adapters.stop_token import warn_of_frozen_stop_tokens
 from dstrain.models.meta_model import MetaModel
 from dstrain.runs import retention
 from dstrain.runs.base_model import base_files, base_meta_model
@@ -37,7 +39,7 @@ from dstrain.runs.recovery import recover
 from dstrain.runs.saver import Saver
 from dstrain.scheduler.preemption import requeue, requeueing
 from dstrain.storage import atomic
-from dstrain.training.loading import load_train_module
+from dstrain.training.loading import check_options, load_train_module
 from dstrain.training.loop import Loop
 from dstrain.training.outcome import Outcome
 from dstrain.training.progress import showing_progress
@@ -87,6 +89,7 @@ class Trainer:
     ) -> None:
         self.config, self.ranks = config, ranks
         self.folder = RunFolder(Path(config.output))
+        self._has_changed = False
         precision = choose_precision(config.train.precision, ranks.device)
         read_ds_config(config.deepspeed, config.train, precision)  # refused before the data is tokenised
         self.spec = spec or build_run_spec(config)
@@ -94,6 +97,7 @@ class Trainer:
         files = base_files(config.model)
         self.meta_model = meta_model or base_meta_model(config, self.spec.method, files)
         network, exported = self.meta_model.network, self.spec.method.architecture.config
+        check_options(config.train, network, precision)
         trained = {name for name, weight in network.weights().items() if weight.requires_grad}
         needs_base = config.model.trim_vocab or trained != set(self.meta_model.weights.shapes)
         if needs_base and network.model.config.vocab_size > exported.vocab_size:
@@ -167,14 +171,25 @@ class Trainer:
         saved = RunRecord.model_validate(checkpoint.manifest.run)
         if self.spec.method.architecture.diffusion:
             self.record.check_same_denoiser(saved)
+        self.keep_router_loss_weight(saved)
         if changes := self.record.changes_since(saved):
             if not accept_changes:
                 raise changes_error(changes, self.config.output)
+            self._has_changed = True
             log.warning("Continuing with changes:" + "".join(f"\n  {change}" for change in changes))
         if self.record.steps > saved.steps:
             log.info(
                 f"The run grows from {saved.steps} to {self.record.steps} steps, on the longer schedule."
             )
+
+    def keep_router_loss_weight(self, saved: RunRecord) -> None:
+        """Go on with the run's own weight, unless the config gives one. Early runs had no router's loss."""
+        if self.config.train.router_loss_weight is None and self.meta_model.network.routing.has_loss:
+            weight = saved.config["train"].get("router_loss_weight", 0.0)
+            train = self.config.train.model_copy(update={"router_loss_weight": weight})
+            self.config = self.config.model_copy(update={"train": train})
+            self.spec = replace(self.spec, config=self.config)
+            self.record.config["train"]["router_loss_weight"] = weight
 
     def ended_early(self, last: Checkpoint | None) -> bool:
         """Whether a run that has saved its last step was stopped in that step's validation. For rank 0."""
@@ -194,7 +209,7 @@ class Trainer:
         self.folder.rewind(step)
         retention.pin_if_no_longer_asked_for(self.folder, self.record)
         atomic.write_text(self.folder.config, dump_config(self.spec.resolved_config))
-        if step == 0 or not self.folder.architecture.exists():
+        if step == 0 or self._has_changed or not self.folder.architecture.exists():
             with atomic.writing(self.folder.architecture) as partial:
                 self.spec.method.architecture.save(partial)
 
@@ -214,6 +229,7 @@ class Trainer:
         )
         owes_validation = ranks.from_main(lambda: self.owes_validation(checkpoint))
         self.record.best_valid_loss = ranks.from_main(lambda: retention.best_loss(self.folder, self.record))
+        self.prepare_adapter(checkpoint)
         with self.reporting(done) as reporter, self.loaded_module(checkpoint) as train_module:
             saver = Saver(config.checkpoint, self.folder, self.record, ranks, train_module.state, done)
             loop = Loop(self.spec, self.spec.step_source, train_module, saver, reporter)
@@ -225,6 +241,20 @@ class Trainer:
                 result = loop.run(done + 1, last, owes_validation=owes_validation)
                 ranks.barrier()  # no rank may leave before rank 0 has committed the checkpoint
             return result
+
+    def prepare_adapter(self, checkpoint: Checkpoint | None) -> None:
+        """Warn if a new adapter cannot learn to stop. A resumed one keeps the layers that it began with."""
+        config, (network, weights) = self.config, (self.meta_model.network, self.meta_model.weights)
+        if not config.model.adapter:
+            return
+        if not checkpoint:
+            self.ranks.from_main(
+                lambda: warn_of_frozen_stop_tokens(network, weights, self.spec.method.stop_ids)
+            )
+        elif adapted_layers(trained := checkpoint.manifest.shapes) != adapted_layers(weights.shapes):
+            began_with = RunRecord.model_validate(checkpoint.manifest.run).config["model"]["adapter"] or {}
+            if began_with.get("targets") == list(config.model.adapter.targets):
+                self.meta_model = base_meta_model(config, self.spec.method, base_files(config.model), trained)
 
     @contextmanager
     def loaded_module(self, checkpoint: Checkpoint | None) -> Iterator[TrainModule]:

@@ -57,6 +57,11 @@ def _sdpa(function, *arguments, **options):
     return function(*arguments, **options)
 
 
+def _histc(function, values, **options):
+    """Only CUDA counts integers."""
+    return function(values.double(), **options).to(values.dtype)
+
+
 def watch_kernels():
     from triton.runtime.interpreter import InterpretedFunction
 
@@ -72,5 +77,9 @@ def watch_kernels():
 
     InterpretedFunction.run = launch
     CUDA_ONLY.update(
-        _flash_attention_forward=_flash, addmm=_addmm, linear=_linear, scaled_dot_product_attention=_sdpa
+        _flash_attention_forward=_flash,
+        addmm=_addmm,
+        histc=_histc,
+        linear=_linear,
+        scaled_dot_product_attention=_sdpa,
     )

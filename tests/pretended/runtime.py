@@ -14,6 +14,7 @@ from tests.pretended.kernels import watch_kernels
 from tests.pretended.tensors import named, place, state, tensors_in, unwatched, watch_tensors
 
 CARD = SimpleNamespace(name="Pretended", major=9, minor=0, total_memory=80 << 30, multi_processor_count=132)
+vars(CARD).update(memory_clock_rate=2_619_000, memory_bus_width=5120)  # transformers chooses experts' kernels
 _OF_TENSORS = (
     "all_reduce", "broadcast", "all_gather", "all_gather_single", "all_gather_into_tensor",
     "reduce_scatter_single", "reduce_scatter_tensor",

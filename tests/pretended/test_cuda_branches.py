@@ -35,6 +35,7 @@ METHODS = {
         {FLASH, LOSS},
     ),
     "sft": ("qwen3", ["method.name=sft", "method.neftune_alpha=1", SHORT], {FLASH, LOSS}),
+    "experts": ("mixtral", ["method.name=sft", SHORT], {LOSS}),
     "t5": ("t5", ["method.name=sft", SHORT], {"kernel masked attention", LOSS}),
     "bilevel": (
         "qwen3",
@@ -88,6 +89,7 @@ def results(configure, scratch):
 
 
 COUNTED = ["diffusion", "diffusion, dropout", "blocks", "cmlm", "sft, LoRA and a reference", "t5", "bilevel"]
+COUNTED += ["experts"]
 
 
 @pytest.mark.parametrize(

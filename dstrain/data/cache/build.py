@@ -5,36 +5,26 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from dstrain.data.cache.entry import ARRAYS, INDEX, MANIFEST, Manifest, encode_text
 from dstrain.data.cache.progress import showing_progress
+from dstrain.data.cache.rows import lay_out_rows
 from dstrain.data.cache.workers import mapper, usable_cores
 from dstrain.data.example import Example, TaskCard
 from dstrain.data.fitting import Limits, fit
 from dstrain.data.instructions import InstructedLayout
 from dstrain.data.reading import Reader
-from dstrain.data.tally import ADDED_CHUNK, ADDED_TURN, Tally
+from dstrain.data.tally import ADDED_CHUNK, Tally
 from dstrain.data.text import chunk_examples, chunks
 from dstrain.data.tokens import Layout, Role, Tokens, finished
-from dstrain.data.turns import turns
 
 BATCH_EXAMPLES = 1000
 BATCH_CHARACTERS = 1 << 19
 BYTES_PER_WORKER = 1 << 21
 MOST_WORKERS = 8  # one reading process cannot keep more than these busy
-
-
-class Item(NamedTuple):
-    """An example to tokenise: a whole row, or one turn of its conversation."""
-
-    example: Example
-    row_digest: int
-    """A hash of the row's prompt, or of its document, by which the hold-out keeps a row together."""
-    ends_row: bool
 
 
 @dataclass
@@ -54,9 +44,11 @@ class Batch:
         roles = tokens.roles.astype(ARRAYS["roles"], copy=False).tobytes()
         text = encode_text(example)
         starts = len(self.arrays["roles"]), len(self.arrays["text"])
-        digests = xxh3_64_intdigest(ids + roles), row_digest
+        weight = b"" if example.weight == 1 else repr(example.weight).encode()
+        digests = xxh3_64_intdigest(ids + roles + weight), row_digest
         counts = len(roles), len(text), roles.count(Role.PROMPT), roles.count(Role.RESPONSE)
-        self.arrays["index"] += np.array((*starts, *digests, *counts, example.is_text, 0, 0), INDEX).tobytes()
+        entry = (*starts, *digests, *counts, example.is_text, example.weight, 0, 0)
+        self.arrays["index"] += np.array(entry, INDEX).tobytes()
         self.arrays["ids"] += ids
         self.arrays["roles"] += roles
         self.arrays["text"] += text
@@ -76,11 +68,14 @@ def build_entry(folder: Path, reader: Reader, layout: Layout, limits: Limits, wo
     cards: dict[TaskCard | None, int] = {}
     with ExitStack() as stack:
         tokenise = stack.enter_context(
-            mapper(partial(_tokenise, layout, limits), workers or _workers(reader))
+            mapper(
+                partial(_tokenise, layout, limits, bool(reader.source.skip_bad_rows)),
+                workers or _workers(reader),
+            )
         )
         show = stack.enter_context(showing_progress(Path(reader.source.path).name))
         files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in ARRAYS}
-        for batch in tokenise(_batches(_items(reader, layout))):
+        for batch in tokenise(_batches(reader)):
             index = np.frombuffer(batch.arrays["index"], INDEX)
             index["start"] += manifest.sizes["ids"]
             index["text_start"] += manifest.sizes["text"]
@@ -102,19 +97,12 @@ def _workers(reader: Reader) -> int:
     return min(size // BYTES_PER_WORKER, usable_cores(), MOST_WORKERS)
 
 
-def _items(rows: Iterable[Example], layout: Layout) -> Iterator[Item]:
-    splits_turns = getattr(layout, "splits_turns", False)
-    for row in rows:
-        digest = xxh3_64_intdigest(((row.response or "") if row.is_text else row.full_prompt).encode())
-        for example in turns(row) if splits_turns else [row]:
-            yield Item(example, digest, ends_row=len(example.history) == len(row.history))
-
-
-def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
+def _batches(rows: Iterable[Example]) -> Iterator[list[Example]]:
     batch, characters = [], 0
-    for item in items:
-        batch.append(item)
-        characters += len(item.example.full_prompt) + len(item.example.response or "")
+    for row in rows:
+        batch.append(row)
+        repeats = 1 + (len(row.history) + len(row.tool_turns)) // 2  # each turn may be an example
+        characters += repeats * len(row.full_prompt) + len(row.response or "") + len(row.reasoning)
         if len(batch) == BATCH_EXAMPLES or characters > BATCH_CHARACTERS:
             yield batch
             batch, characters = [], 0
@@ -122,13 +110,14 @@ def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
         yield batch
 
 
-def _tokenise(layout: Layout, limits: Limits, items: list[Item]) -> Batch:
-    batch = Batch(rows=sum(item.ends_row for item in items))
-    for item, whole in zip(items, layout([item.example for item in items]), strict=True):
-        if not item.ends_row:
-            batch.tally.add(ADDED_TURN, item.example.origin)
-        for example, tokens in _within_limits(item.example, whole, layout, limits, batch.tally):
-            batch.add(example, finished(layout, tokens, limits.max_length), item.row_digest)
+def _tokenise(layout: Layout, limits: Limits, skips_bad_rows: bool, rows: list[Example]) -> Batch:
+    batch = Batch(rows=len(rows))
+    for row, laid_out in zip(rows, lay_out_rows(layout, rows, skips_bad_rows, batch.tally), strict=True):
+        # By this hash, the hold-out keeps a row's turns or chunks together.
+        digest = xxh3_64_intdigest(((row.response or "") if row.is_text else row.full_prompt).encode())
+        for turn, whole in laid_out:
+            for example, tokens in _within_limits(turn, whole, layout, limits, batch.tally):
+                batch.add(example, finished(layout, tokens, limits.max_length), digest)
     return batch
 
 

@@ -2,11 +2,13 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
 
-from dstrain.data.example import Example, Message, TaskCard
+from dstrain.data.example import Example, TaskCard
+from dstrain.data.message import Message, ToolCall
 from dstrain.data.tally import Tally, short_origin
 from dstrain.data.tokens import Tokens
 
@@ -21,6 +23,7 @@ INDEX = np.dtype(
         ("prompt_tokens", "<i4"),
         ("response_tokens", "<i4"),
         ("is_text", "?"),
+        ("weight", "<f4"),
         ("task", "<i4"),  # into Manifest.tasks
         ("card", "<i4"),  # into Manifest.cards
     ]
@@ -55,8 +58,14 @@ def encode_text(example: Example) -> bytes:
     The task and the card are left out because many examples share them, and the raw row because training does
     not need it.
     """
-    fields = [example.prompt, example.response, example.history, example.choices, example.references]
-    return json.dumps([*fields, example.instance, short_origin(example.origin)]).encode()
+    turns = [[*turn, turn.details] for turn in example.messages]
+    fields = [turns, example.choices, example.references, example.instance, short_origin(example.origin)]
+    return json.dumps([*fields, example.tools, example.template_kwargs, example.continues]).encode()
+
+
+def _decode_turn(role: Any, content: str, details: dict[str, Any]) -> Message:
+    calls = tuple(ToolCall(*call) for call in details.pop("tool_calls", ()))
+    return Message(role, content, tool_calls=calls, **details)
 
 
 class Entry:
@@ -81,22 +90,23 @@ class Entry:
     def __getitem__(self, number: int) -> Tokens:
         place = self.index[number]
         span = slice(place["start"], place["start"] + place["length"])
-        return Tokens(self.ids[span].copy(), self.roles[span].copy())
+        return Tokens(self.ids[span].copy(), self.roles[span].copy(), weight=float(place["weight"]))
 
     def example(self, number: int) -> Example:
         """Return an example as text, untruncated and without its `row`."""
         place = self.index[number]
         text = self.text[place["text_start"] :][: place["text_length"]]
-        prompt, response, history, choices, references, instance, origin = json.loads(text.tobytes())
-        return Example(
-            prompt,
-            response,
-            tuple(Message(*message) for message in history),
-            self.manifest.tasks[place["task"]],
-            tuple(choices),
-            tuple(references),
-            self.manifest.cards[place["card"]],
-            instance,
+        turns, choices, references, instance, origin, tools, kwargs, continues = json.loads(text.tobytes())
+        return Example.from_messages(
+            [_decode_turn(*turn) for turn in turns],
+            task=self.manifest.tasks[place["task"]],
+            choices=tuple(choices),
+            references=tuple(references),
+            card=self.manifest.cards[place["card"]],
+            instance=instance,
+            tools=tuple(tools),
+            template_kwargs=kwargs,
+            continues=continues,
             origin=origin,
             is_text=bool(place["is_text"]),
         )

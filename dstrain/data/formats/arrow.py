@@ -9,7 +9,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dstrain.data.formats.file import DataFile
-from dstrain.data.formats.record import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, BadRow, Record, is_too_deep
+from dstrain.data.formats.record import (
+    MAX_ROW_CHARACTERS,
+    TOO_DEEP,
+    TOO_LONG,
+    BadRow,
+    Record,
+    Struct,
+    is_too_deep,
+)
 from dstrain.errors import UserError, first_line
 
 BATCH_ROWS = 512
@@ -80,7 +88,10 @@ def _plain(value: Any) -> Any:
         case float():
             return value if math.isfinite(value) else None if math.isnan(value) else str(value)
         case dict():
-            return {key: _plain(item) for key, item in value.items()}
+            struct = Struct((key, _plain(item)) for key, item in value.items())
+            if binary := [key for key, item in value.items() if type(item) is bytes and struct[key] is None]:
+                struct.binary = tuple(binary)
+            return struct
         case list() | tuple():
             return [_plain(item) for item in value]
         case bytes():

@@ -41,12 +41,12 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         seen: set[str] = set()
         for key, _ in pairs:
             if key in seen:
-                return _Repeated(key)
+                return Repeated(key)
             seen.add(key)
     return members
 
 
-class _Repeated(dict[str, Any]):
+class Repeated(dict[str, Any]):
     """A marker for a JSON object with a repeated key, whose last value `json` would silently keep."""
 
     def __init__(self, key: str) -> None:
@@ -91,7 +91,7 @@ def _parse_line(file: DataFile, line: str) -> dict[str, Any] | BadRow:
 
 
 def _as_row(value: Any, text: str) -> dict[str, Any]:
-    if isinstance(value, _Repeated):
+    if isinstance(value, Repeated):
         raise BadRow(f"the row has the key '{value.key}' twice.")
     if value is None:
         return {}

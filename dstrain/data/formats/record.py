@@ -15,6 +15,13 @@ class BadRow(Exception):
     """An error that makes one row unusable. The rows after it can still be read."""
 
 
+class Struct(dict[str, Any]):
+    """A row or an object from Arrow, where a null may stand for a key that only other rows have."""
+
+    binary: tuple[str, ...] = ()
+    """The keys whose values were bytes that are not text, and are now null."""
+
+
 class Record(NamedTuple):
     """One parsed row with its location. `row` is a `BadRow` if the row could not be parsed."""
 

@@ -11,6 +11,7 @@ from dstrain.data.formats.record import BadRow
 
 ABSENT: Any = object()
 """What `lookup` returns for a missing column, as distinct from a null value."""
+_FLAGS = {**dict.fromkeys(("true", "1", "1.0"), True), **dict.fromkeys(("false", "0", "0.0"), False)}
 
 
 @lru_cache(maxsize=4096)
@@ -38,6 +39,12 @@ def lookup(value: Any, path: str) -> Any:
     first, _, rest = path.partition(".")
     found = _member(value, first) if rest else ABSENT
     return found if found is ABSENT or found is None else lookup(structured(found), rest)
+
+
+def first_of(value: Any, *names: str) -> Any:
+    """Return what an object holds under the first of `names` that is neither missing nor null, or None."""
+    found = (lookup(value, name) for name in names)
+    return next((item for item in found if item is not None and item is not ABSENT), None)
 
 
 def _member(value: Any, name: str) -> Any:
@@ -77,6 +84,11 @@ def _python_literal(source: str) -> Any:
 def is_blank(value: Any) -> bool:
     """Return whether a cell is absent, null, an empty list or only whitespace."""
     return not value.strip() if isinstance(value, str) else value is None or value is ABSENT or value == []
+
+
+def as_flag(value: Any) -> bool | None:
+    """Return a cell that is true, false, 1 or 0, also as text, as a bool. Any other gives None."""
+    return _FLAGS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
 
 
 def is_empty_row(row: Mapping[str, Any]) -> bool:

@@ -9,6 +9,7 @@ from string import Formatter
 from dstrain.config.data import TEXT, Reading, setting
 from dstrain.data.formats.record import BadRow
 from dstrain.data.rows.cells import normal
+from dstrain.data.rows.message import MEDIA, REASONING, TOOLS
 
 _PAIRS = (
     ("prompt", "response"),
@@ -35,7 +36,14 @@ _OPTIONAL = {
     "choices": ("choices", "answer_choices"),
     "references": ("references",),
 }
-_KNOWN = {*_PROMPTS, *_VAGUE_PROMPTS, *_RESPONSES, *_CONVERSATIONS, *_INPUTS, "translation"}
+_CHOSEN = ("chosen", "chosen_response", "response_chosen")
+_ABOUT_THE_CHAT = {
+    "tools": TOOLS,
+    "label": ("label", "kto_tag"),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+    "reasoning": (),
+}
+_KNOWN = {*_PROMPTS, *_VAGUE_PROMPTS, *_RESPONSES, *_CHOSEN, *_CONVERSATIONS, *_INPUTS, "translation"}
 
 # Beside `text`, a column with one of these words in its name makes the row a labelled one.
 _TARGET_WORDS = {
@@ -67,13 +75,17 @@ class Fields:
     """The columns whose text is appended to the prompt."""
     definition: str | None
     optional: dict[str, str]
-    """The columns of `system`, `history`, `task`, `choices` and `references`, where the row has them."""
+    """The columns of the other parts that the row has, such as `system`, `choices` and `tools`."""
     description: str
     """The mapping in a few words, for the user to check: `instruction + input -> output`."""
     text: str | None = None
     """The column of plain text. A row that has one has no prompt, response or messages."""
     warning: str = ""
     """A doubt about the mapping, for the user."""
+    media: tuple[str, ...] = ()
+    """The columns that may hold a picture or a sound."""
+    is_kto: bool = False
+    """Whether the row's label, if it has one, is known to be a verdict on the response."""
 
 
 def template_columns(template: str | None) -> list[str]:
@@ -173,6 +185,8 @@ def _prompted_fields(
     prompt, response, messages = _main_columns(names, given, bool(reading.template))
     names.take(prompt, response, messages)
     optional = {part: given.get(part) or names.first(usual) for part, usual in _OPTIONAL.items()}
+    about = {part: given.get(part) or names.first(usual) for part, usual in _ABOUT_THE_CHAT.items()}
+    media = [given["media"]] if "media" in given else names.all(MEDIA)
     if not (prompt or messages or reading.template):
         raise Unrecognised(
             f"no column is recognised as the prompt. {names.advice('prompt')} "
@@ -183,11 +197,35 @@ def _prompted_fields(
     inputs = [given["input"]] if "input" in given else [] if messages else names.all(_INPUTS)
     inputs = [column for column in inputs if column != "none"]
     definition = names.first(["definition"]) if normal(prompt or "") in ("input", "inputs") else None
-    names.take(*inputs, definition, *optional.values())
+    names.take(*inputs, definition, *optional.values(), about["tools"], about["chat_template_kwargs"])
     asked = " + ".join(filter(None, [definition, "the template" if reading.template else prompt, *inputs]))
-    description = (messages or f"{asked} -> {response or optional['references']}") + names.unused()
-    present = {part: column for part, column in optional.items() if column and column != "none"}
-    return Fields(prompt, response, messages, tuple(inputs), definition, present, description)
+    answered = response or optional["references"]
+    description = messages if messages and not response else f"{messages or asked} -> {answered}"
+    present = {part: column for part, column in (optional | about).items() if column and column != "none"}
+    description += f", with {present['tools']}" if "tools" in present else ""
+    # Outside KTO's layouts a label is more often a class than a verdict, so it counts as not used.
+    label = present.get("label", "")
+    is_kto = (
+        "label" in given or normal(label) != "label" or messages or normal(response or "") == "completion"
+    )
+    if label and is_kto:
+        names.take(label)
+        description += f", unless {label} is false"
+    warning = ""
+    if "reasoning" not in given and need_response and (thought := names.first(REASONING)):
+        warning = f"'{thought}' is not used. Set columns.reasoning to {thought} to train it, or else to none."
+    return Fields(
+        prompt,
+        response,
+        messages,
+        tuple(inputs),
+        definition,
+        present,
+        description + names.unused(),
+        warning=warning,
+        media=tuple(column for column in media if column != "none"),
+        is_kto=bool(is_kto),
+    )
 
 
 class _Names:
@@ -232,7 +270,7 @@ class _Names:
 def _main_columns(
     names: _Names, given: dict[str, str], has_template: bool
 ) -> tuple[str | None, str | None, str | None]:
-    """Return the columns of (prompt, response, messages). A conversation has only the last."""
+    """Return the columns of (prompt, response, messages). A conversation has no prompt."""
     prompt, response, messages = given.get("prompt"), given.get("response"), given.get("messages")
     pairs = [pair for pair in _PAIRS if all(name in names.free for name in pair)]
     if not (prompt or response or messages or has_template):
@@ -243,16 +281,18 @@ def _main_columns(
                 f"{names.advice('messages')} For the pair, set it to none."
             )
     if messages and messages != "none":
-        return None, None, messages
+        return None, names.first(_CHOSEN), messages
     if not (prompt or has_template):
         prompts = names.all([pair[0] for pair in pairs] + ["instruction"] * bool(pairs))
         if not prompts and not names.all(_RESPONSES):
             prompts = names.all(["prompt", "instruction"])
         prompts = prompts or names.all(_PROMPTS) or names.all(["input"]) or names.all(_VAGUE_PROMPTS)
         prompt = names.only("prompt", prompts)
+        if not prompt and (chosen := response or names.first(_CHOSEN)) and normal(chosen) in _CHOSEN:
+            return None, None, chosen  # a preference pair of whole conversations
     if not response:
         partners = [answer for asked, answer in _PAIRS if asked == normal(prompt or "")]
-        response = names.only("response", names.all(partners) or names.all(_RESPONSES))
+        response = names.only("response", names.all(partners) or names.all(_RESPONSES) or names.all(_CHOSEN))
     return prompt, None if response == "none" else response, None
 
 

@@ -1,16 +1,11 @@
-"""Read conversations in the `messages` and ShareGPT formats, and split off their last exchange."""
+"""Read conversations in the `messages` and ShareGPT formats, and put their turns in order."""
 
-from typing import Any, Literal
+from typing import Any
 
-from dstrain.data.example import Message
 from dstrain.data.formats.record import BadRow
-from dstrain.data.rows.cells import ABSENT, as_text, is_blank, lookup, structured
-
-_ROLES: dict[str, Literal["system", "user", "assistant"]] = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant"),
-}
+from dstrain.data.message import Message
+from dstrain.data.rows.cells import as_text, is_blank, structured
+from dstrain.data.rows.message import read_turn
 
 
 def is_conversation(value: Any) -> bool:
@@ -37,66 +32,49 @@ def as_messages(value: Any, column: str) -> list[Message]:
                 Message("assistant", as_text(turn[1], place)),
             ]
         else:
-            messages.append(_as_message(turn, place))
+            messages += read_turn(turn, place)
     return messages
 
 
-def _as_message(turn: Any, place: str) -> Message:
-    role, content = _first_of(turn, "role", "from"), _first_of(turn, "content", "value", "text")
-    if not is_blank(lookup(turn, "tool_calls")):
-        raise BadRow(
-            f"'{place}' calls a tool, and only text can be trained on. Write the call as its content."
-        )
-    if role is None or content is None:
-        raise BadRow(f"'{place}' must have a role and a content, or ShareGPT's from and value.")
-    if (known := _ROLES.get(as_text(role, place).strip().lower())) is None:
-        raise BadRow(f"'{place}' has the role '{role}', which is not system, user or assistant.")
-    parts = content if isinstance(content, list) else [content]
-    return Message(known, "".join(_part_text(part, place) for part in parts))
+def until_response(messages: list[Message], need_response: bool) -> list[Message]:
+    """Return the turns of a conversation that can be answered, or that ends with its answer.
 
-
-def _first_of(turn: Any, *names: str) -> Any:
-    values = (lookup(turn, name) for name in names)
-    return next((value for value in values if value is not None and value is not ABSENT), None)
-
-
-def _part_text(part: Any, place: str) -> str:
-    if not isinstance(part, dict):
-        return as_text(part, place)
-    if part.get("text") is None:
-        raise BadRow(f"'{place}' has a part of type '{part.get('type')}', and only text can be trained on.")
-    return as_text(part["text"], place)
-
-
-def last_exchange(
-    messages: list[Message], need_response: bool
-) -> tuple[tuple[Message, ...], str, str | None]:
-    """Split a conversation into (history, prompt, response), where the prompt is the last user turn.
-
-    With `need_response`, turns after the assistant's last are dropped. Without it, the response may be None.
+    With `need_response`, turns after the assistant's last are dropped.
 
     Example:
         >>> turns = [Message("user", "Hi"), Message("assistant", "Hello"), Message("user", "Bye")]
-        >>> last_exchange(turns, need_response=True)
-        ((), 'Hi', 'Hello')
+        >>> [turn.content for turn in until_response(turns, need_response=True)]
+        ['Hi', 'Hello']
     """
     turns = _alternating(messages)
     while need_response and turns and turns[-1].role != "assistant":
         turns.pop()
-    response = turns.pop().content if turns and turns[-1].role == "assistant" else None
-    if need_response and response is None:
+    if need_response and not turns:
         raise BadRow("the conversation has no assistant turn.")
-    if not turns or turns[-1].role != "user":
+    if next((role for role, _ in reversed(turns) if role in ("system", "user")), None) != "user":
         raise BadRow("the conversation has no user turn for the assistant's last one to answer.")
-    return tuple(turns[:-1]), turns[-1].content, response
+    return turns
 
 
 def _alternating(messages: list[Message]) -> list[Message]:
     """Join consecutive turns of the same role, which many chat templates refuse."""
     turns: list[Message] = []
     for message in messages:
-        if turns and turns[-1].role == message.role:
-            turns[-1] = Message(message.role, f"{turns[-1].content}\n\n{message.content}")
+        if turns and _can_join(turns[-1], message):
+            turns[-1] = _joined(turns[-1], message)
         elif message.role != "system" or message.content.strip():
             turns.append(message)
     return turns
+
+
+def _can_join(first: Message, second: Message) -> bool:
+    """Each result is a turn, each weight has its own turn, and no text follows a call."""
+    is_in_order = not (first.tool_calls and second.content.strip())
+    return first.role == second.role != "tool" and first.weight == second.weight and is_in_order
+
+
+def _joined(first: Message, second: Message) -> Message:
+    calls, texts = first.tool_calls + second.tool_calls, [first.content, second.content]
+    thoughts = "\n\n".join(filter(None, [first.reasoning, second.reasoning]))
+    content = "\n\n".join(filter(None, texts) if calls or thoughts else texts)
+    return first.changed(content=content, reasoning=thoughts, tool_calls=calls)

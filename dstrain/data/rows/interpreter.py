@@ -1,13 +1,17 @@
 """Turn each row into an example by its own column names, so that a file may mix several layouts."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from string import Formatter
 from typing import Any
 
 from dstrain.config.data import TEXT, Source, setting
-from dstrain.data.example import Example, Message, TaskCard
+from dstrain.data import tally as reasons
+from dstrain.data.example import Example, TaskCard
 from dstrain.data.formats.record import BadRow
+from dstrain.data.message import Message
+from dstrain.data.rows import chat_columns
 from dstrain.data.rows.cells import ABSENT, as_text, as_texts, is_blank, lookup, normal, structured
 from dstrain.data.rows.columns import (
     Ambiguous,
@@ -17,17 +21,22 @@ from dstrain.data.rows.columns import (
     known_columns,
     recognise,
 )
-from dstrain.data.rows.conversation import as_messages, is_conversation, last_exchange
+from dstrain.data.rows.conversation import as_messages, is_conversation, until_response
+from dstrain.data.rows.message import unused_keys
+from dstrain.data.tally import Tally
 from dstrain.data.text import NOT_TAKEN
 
 Row = dict[str, Any]
 
+_MOST_LAYOUTS = 8
 _READERS: dict[str, Callable[[Any, str], Any]] = {
     "system": as_text,
     "history": as_messages,
     "task": as_text,
     "choices": as_texts,
     "references": as_texts,
+    "reasoning": as_text,
+    "chat_template_kwargs": chat_columns.as_template_kwargs,
 }
 
 
@@ -51,44 +60,105 @@ class Interpreter:
         self.layouts: dict[str, None] = {}
         """The descriptions of the first few column mappings, as an ordered set."""
         self.warnings: list[str] = []
+        self.tally = Tally()
+        """The rows that were left out, or that lost a part."""
 
     def is_known(self, column: str) -> bool:
         """Return whether a column name is a usual one, or one that the source's settings mention."""
         return normal(column) in self._known
 
-    def example(self, row: Row, origin: str, card: TaskCard | None) -> Example:
-        """Convert the row at `origin`, or raise `BadRow`. `card` is its task's, if the file gave one."""
+    def example(self, row: Row, origin: str, card: TaskCard | None) -> Example | None:
+        """Convert the row at `origin`, or raise `BadRow`. `card` is its task's, if the file gave one.
+
+        A row whose response is not to be learnt gives None, and is counted in `tally`.
+        """
         self._languages = self._languages or self._direction(row)
         fields = self._fields(tuple(row), self._languages)
-        extras = {part: _READERS[part](lookup(row, name), name) for part, name in fields.optional.items()}
+        readable = {part: name for part, name in fields.optional.items() if part in _READERS}
+        extras = {part: _READERS[part](lookup(row, name), name) for part, name in readable.items()}
         task = extras.get("task") or self._source.task
         if fields.text:
             text = as_text(self._required(row, fields.text), fields.text)
             return Example("", text, task=task, origin=origin, row=row, is_text=True)
-        references = extras.get("references", ())
-        turns = [Message("system", extras["system"])] if "system" in extras else []
-        turns += extras.get("history", [])
-        if fields.messages:
-            turns += as_messages(self._required(row, fields.messages), fields.messages)
-        else:
-            turns += self._asking(row, fields)
-            answering, alternatives = self._answering(row, fields, references)
-            turns, references = turns + answering, references or alternatives
-        history, asked, response = last_exchange(turns, self.need_response)
+        chat_columns.check_no_media(row, fields)
+        turns, references = self._turns(row, fields, extras)
+        tools = self._tools(row, fields)
+        kept = chat_columns.with_clean_calls(until_response(turns, self.need_response), tools)
+        if self.need_response and (reason := self._unwanted(row, fields, kept)):
+            self.tally.add(reason, origin)
+            return None
+        if turns[-1].role != kept[-1].role and not turns[-1].is_empty:
+            self.tally.add(reasons.UNANSWERED, origin)
         if fields.definition and not card:
             card = TaskCard(self._joined(row[fields.definition], fields.definition))
-        return Example(
-            card.prompt(asked) if card and fields.definition else asked,
-            response,
-            history,
+        example = Example.from_messages(
+            self._with_reasoning(kept, extras.get("reasoning", ""), origin),
             task=task,
             choices=extras.get("choices", ()),
             references=references,
             card=card,
-            instance=asked if card else "",
             origin=origin,
             row=row,
+            tools=tools,
+            template_kwargs=extras.get("chat_template_kwargs", ""),
         )
+        if not card:
+            return example
+        asked = example.prompt
+        return replace(example, prompt=card.prompt(asked) if fields.definition else asked, instance=asked)
+
+    def _turns(self, row: Row, fields: Fields, extras: Row) -> tuple[list[Message], tuple[str, ...]]:
+        """Return all the turns of a row, and its right answers if it lists several."""
+        references = extras.get("references", ())
+        turns = [Message("system", extras["system"])] if "system" in extras else []
+        turns += extras.get("history", [])
+        if not fields.messages:
+            asking = self._asking(row, fields)
+        else:
+            asking = self._messages(self._required(row, fields.messages), fields.messages)
+            if not fields.response or (asking and asking[-1].role == "assistant"):
+                return turns + asking, references
+        answering, alternatives = self._answering(row, fields, references)
+        if answering and answering[0].role in ("system", "user") and asking[-1:] and asking[-1] in answering:
+            asking = []  # a preference pair's `chosen` often repeats the prompt
+        return turns + asking + answering, references or alternatives
+
+    def _messages(self, value: Any, column: str) -> list[Message]:
+        messages = as_messages(value := structured(value), column)
+        unused = sorted({key for turn in value or () for key in unused_keys(turn)})
+        if unused and len(self.layouts) < _MOST_LAYOUTS:
+            self.layouts[f"turns of {column} (not used: {ascii(', '.join(unused)[:200])[1:-1]})"] = None
+        return messages
+
+    def _tools(self, row: Row, fields: Fields) -> tuple[str, ...]:
+        if self._source.columns.tools or not chat_columns.lists_other_tools(row, fields):
+            return chat_columns.tools_of(row, fields)
+        self._warn(f"'{fields.optional['tools']}' holds no JSON schemas, so it is not used.")
+        return ()
+
+    def _warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)
+
+    def _unwanted(self, row: Row, fields: Fields, turns: list[Message]) -> str | None:
+        """Return the reason why none of the row is to be learnt, if there is one."""
+        verdict = chat_columns.is_rejected(row, fields, turns[-1], named=bool(self._source.columns.label))
+        if verdict is None:
+            self._warn(chat_columns.DOUBTFUL_LABEL)
+        if verdict:
+            return reasons.REJECTED
+        return None if any(turn.weight for turn in turns if turn.role == "assistant") else reasons.NO_WEIGHT
+
+    def _with_reasoning(self, turns: list[Message], column: str, origin: str) -> list[Message]:
+        """Give the response the reasoning of a `column`, and then apply the source's setting `reasoning`."""
+        if column.strip() and turns[-1].role == "assistant":
+            turns[-1] = turns[-1].changed(reasoning=column)
+        if self._source.reasoning == "inline":
+            return list(map(chat_columns.with_inline_reasoning, turns))
+        if self._source.reasoning == "drop" and any(turn.reasoning for turn in turns):
+            self.tally.add(reasons.DROPPED_REASONING, origin)
+            return [turn.changed(reasoning="") for turn in turns]
+        return turns
 
     def _recognise(self, keys: tuple[str, ...], languages: tuple[str, ...]) -> Fields:
         given = self._source.columns.model_dump(exclude_none=True)
@@ -100,9 +170,9 @@ class Interpreter:
         fields = recognise(keys, self._source, given, self.need_response)
         if fields.text and not self._takes_text:
             raise Unrecognised(NOT_TAKEN)
-        if len(self.layouts) < 8:
-            if fields.warning and fields.warning not in self.warnings:
-                self.warnings.append(fields.warning)
+        if len(self.layouts) < _MOST_LAYOUTS:
+            if fields.warning:
+                self._warn(fields.warning)
             self.layouts[fields.description] = None
         return fields
 
@@ -139,7 +209,7 @@ class Interpreter:
                 )
             prompt = self._fill_template(row)
         elif is_conversation(value := self._required(row, fields.prompt)):
-            return as_messages(value, fields.prompt) + [Message("user", text) for text in inputs.values()]
+            return self._messages(value, fields.prompt) + [Message("user", text) for text in inputs.values()]
         else:
             prompt = as_text(value, fields.prompt)
         return [Message("user", "\n\n".join(filter(None, [prompt, *inputs.values()])))]
@@ -150,8 +220,10 @@ class Interpreter:
         """Return the assistant's turns, and all the answers if the response cell lists several."""
         column = fields.response or "references"
         value = lookup(row, column) if fields.response else None
+        if isinstance(value, dict) and value.keys() & {"role", "from"}:
+            value = [value]
         if is_conversation(value):
-            return as_messages(value, column), ()
+            return self._messages(value, column), ()
         listed = as_texts(value, column) if isinstance(value, list | dict) else ()
         if value is None or value is ABSENT or isinstance(value, list | dict):
             value = next(iter(listed or references), None)

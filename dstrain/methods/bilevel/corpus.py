@@ -92,6 +92,7 @@ class MetaTrain(Corpus):
             np.insert(tokens.roles, start, [Role.FRAME] * room),
             prefix=range(start, start + room),
             task=task,
+            weight=tokens.weight,
             instance=self._instances([exemplar])[0] if self._settings.parameterization == "ic" else (),
             own=next(itself, -1),
         )

@@ -54,7 +54,8 @@ class Bilevel(Method):
 
     def __init__(self, settings: BilevelSettings, architecture: Architecture, max_length: int) -> None:
         super().__init__(settings, architecture, max_length)
-        shared = SftSettings(chat_template=settings.chat_template, decoding=settings.decoding)
+        keys = ("chat_template", "chat_template_kwargs", "special_tokens", "decoding")
+        shared = SftSettings(**{key: getattr(settings, key) for key in keys})
         self._sft = Sft(shared, architecture, max_length)
         if isinstance(self._sft.layout, CausalLayout):
             self._sft.layout = _PromptedLayout(self._sft.layout.chat)
@@ -77,12 +78,18 @@ class Bilevel(Method):
         meta_test = Corpus(only_tasks(manual, held_out, "in meta-train tasks"))
         portions = only_tasks(inner, categories.keys() - held_out, "in meta-test tasks")
         self.corpus = MetaTrain(portions, meta_test, settings, self.architecture.tokenizer, data.seed)
+        if self.corpus.padding >= self.architecture.config.vocab_size:  # a padding token without an embedding
+            self.corpus.padding = self.stop_ids[0]
         if (positions := self.architecture.max_length) and self.corpus.lengths.max() > positions:
             raise UserError(
                 f"With its learned instruction, an example has {self.corpus.lengths.max()} tokens, but "
                 f"{self.architecture.name} has positions for {positions}. Lower data.max_length."
             )
         return self.corpus, valid
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return self._sft.stop_ids
 
     @property
     def needs_hvp(self) -> bool:

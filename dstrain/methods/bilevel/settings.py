@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from dstrain.config.instructions import Instructions
 from dstrain.methods.base import MethodSettings
@@ -51,6 +51,8 @@ class BilevelSettings(MethodSettings):
     """Keep the instruction at its random starting values, and take no outer steps: a control run."""
     chat_template: ChatTemplate = "auto"
     """As for `sft`."""
+    chat_template_kwargs: dict[str, JsonValue] = Field({})
+    """Defaults for the template's variables, as for `sft`."""
     decoding: Decoding = Decoding(max_new_tokens=128)
 
     @model_validator(mode="after")

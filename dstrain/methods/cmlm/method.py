@@ -73,7 +73,7 @@ class Cmlm(MaskedMethod):
 
     def token_weights(self, example: Tokens) -> np.ndarray:
         """Weigh each token's loss where it is masked. The divisor does not depend on the weights."""
-        return (example.roles == Role.RESPONSE).astype(float)
+        return (example.roles == Role.RESPONSE) * example.weight
 
     def loss(self, network: MaskedNetwork, batch: MicroBatch) -> dict[str, Tensor]:
         device = network.device

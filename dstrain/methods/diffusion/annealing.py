@@ -37,8 +37,9 @@ def annealed_attention(batch: MicroBatch, packing: Packing, share: float) -> Att
         scale: float | None,
         softcap: float | None,
         dropout: float,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         allowed = rows.allowed(AttentionPattern(causal, window)) & is_open
-        return attend_in_masked_rows(query, key, value, rows, allowed, scale, dropout, softcap)
+        return attend_in_masked_rows(query, key, value, rows, allowed, scale, dropout, softcap, sinks)
 
     return attend

@@ -7,38 +7,35 @@ from typing import ClassVar
 
 import numpy as np
 
-from dstrain.data.example import Example, Message
+from dstrain.data.example import Example
 from dstrain.data.tokenizer import Tokenizer
 from dstrain.data.tokens import Role, Tokens
+from dstrain.data.turns import last_turn_only
 from dstrain.methods.diffusion.layout import DiffusionLayout
-from dstrain.methods.sft.chat import Chat, Script
+from dstrain.methods.sft.chat import Chat
 from dstrain.methods.sft.layout import CausalLayout
+from dstrain.methods.templating.endings import Endings
 
 
 @dataclass(frozen=True)
 class DiffusionChat(Chat):
-    """A `Chat` whose prompts end exactly where a trained response begins.
-
-    A template such as Qwen3's writes an empty thinking section before a response, but not in its generation
-    prompt. Masks in that section's place would never have been trained.
-    """
+    """A `Chat` for the ways in which existing diffusion models were trained."""
 
     end_text: str | None = None
     """Plain text with which the template ends a turn. It is scored as the turn's end, with EOS after it."""
+    prefills: bool = False
+    """Whether a prompt includes what the template writes before a plain answer, as Qwen3's empty thought.
+
+    A model that was trained so has never seen masks in that place.
+    """
 
     @cached_property
-    def stop_id(self) -> int:
-        return self._eos_id if self.end_text else super().stop_id
+    def endings(self) -> Endings:
+        return Endings(self._render, self.end_text)
 
-    @cached_property
-    def _closer(self) -> str:
-        if not self.end_text:
-            return super()._closer
-        space, text, _ = self._after_response.partition(self.end_text)
-        return space + text + self.tokenizer.stock.convert_ids_to_tokens(self.stop_id)
-
-    def prompt(self, messages: Sequence[Message]) -> Script:
-        return self._before_response(messages)
+    @property
+    def _header(self) -> str:
+        return self._before_answer if self.prefills else self._missing_header
 
 
 @dataclass(frozen=True)
@@ -63,21 +60,41 @@ class CanvasLayout:
         return isinstance(self.inner, DiffusionLayout)
 
     @property
+    def takes_tools_and_reasoning(self) -> bool:
+        return self.chat is not None
+
+    @property
+    def chat(self) -> Chat | None:
+        """What renders the chat template, if there is one."""
+        return self.inner.chat if isinstance(self.inner, CausalLayout) else None
+
+    @property
+    def corrections(self) -> list[str]:
+        return self.chat.corrections if self.chat else []
+
+    @property
     def fingerprint(self) -> str:
-        return f"canvas {self.canvas} {self.block_size} {self.end_text} {self.inner.fingerprint}"
+        framing = self.end_text, getattr(self.chat, "prefills", False)
+        return f"canvas {self.canvas} {self.block_size} {framing} {self.inner.fingerprint}"
 
     @property
     def end_text(self) -> str | None:
         """Plain text with which the template ends a turn, if it does."""
-        return getattr(self.inner.chat, "end_text", None) if isinstance(self.inner, CausalLayout) else None
+        return getattr(self.chat, "end_text", None)
 
     @cached_property
     def end_ids(self) -> list[int]:
-        """The token that ends the assistant's turn and, if that is another, the one that pads after it."""
+        """The tokens that end the assistant's turn, the usual one first."""
         if isinstance(self.inner, DiffusionLayout):
             return [self.inner.markers.end]
-        ids = (self.inner.stop_id, self.tokenizer.stock.eos_token_id)
-        return [token for token in dict.fromkeys(ids) if token is not None]
+        return list(dict.fromkeys([*self.inner.chat.stop_ids, self._padding_id]))
+
+    @property
+    def _padding_id(self) -> int:
+        if isinstance(self.inner, DiffusionLayout):
+            return self.inner.markers.end
+        eos = self.tokenizer.stock.eos_token_id
+        return self.inner.stop_id if eos is None else eos
 
     @property
     def frame_ids(self) -> set[int]:
@@ -88,7 +105,11 @@ class CanvasLayout:
         return {*probe.ids[probe.roles == Role.FRAME].tolist(), *self.end_ids}
 
     def __call__(self, examples: Sequence[Example]) -> list[Tokens]:
-        return list(map(_scoring_last_turn, self.inner(examples)))
+        return list(map(_scoring_last_turn, self.inner(list(map(last_turn_only, examples)))))
+
+    def notes(self, example: Example) -> dict[str, str]:
+        """Return what a user should know about a row's tokens."""
+        return self.inner.notes(example)
 
     def prompts(self, examples: Sequence[Example]) -> list[Tokens]:
         """Tokenise each example up to where its response begins, for generation."""
@@ -102,13 +123,14 @@ class CanvasLayout:
             return tokens
         length = len(tokens) + -int(tokens.answer.sum()) % (self.canvas or 1)
         count = min(length + -length % (self.block_size or 1), max_length) - len(tokens)
-        padding = Tokens.join((self.end_ids[-1:] * count, Role.PADDING))
+        padding = Tokens.join(([self._padding_id] * count, Role.PADDING))
         return Tokens(np.append(tokens.ids, padding.ids), np.append(tokens.roles, padding.roles))
 
 
 def _as_prompt(tokens: Tokens) -> Tokens:
     roles = tokens.roles.copy()
     roles[tokens.roles == Role.RESPONSE], roles[tokens.roles == Role.END] = Role.PROMPT, Role.FRAME
+    roles[tokens.roles == Role.CONTEXT] = Role.PROMPT
     return Tokens(tokens.ids, roles)
 
 

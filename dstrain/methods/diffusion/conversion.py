@@ -13,7 +13,7 @@ from dstrain.methods.diffusion.layout import DiffusionLayout
 from dstrain.methods.diffusion.settings import DiffusionSettings
 from dstrain.methods.masked.layout import Markers
 from dstrain.methods.sft.layout import CausalLayout
-from dstrain.methods.sft.templates import choose_template
+from dstrain.methods.sft.templates import adopt, choose_template, with_variables
 from dstrain.models.hf.architecture import Architecture
 from dstrain.models.hf.export_info import DiffusionInfo
 
@@ -40,6 +40,7 @@ def convert(
         canvas=settings.canvas,
         end_token_ids=list(dict.fromkeys([*canvas.end_ids, *_other_end_ids(architecture)])),
         end_text=canvas.end_text,
+        prefills_reply=getattr(canvas.chat, "prefills", False),
     )
     config.diffusion = info.model_dump()
     if architecture.family == "causal":
@@ -90,6 +91,8 @@ def _inner_layout(
     tokenizer, wanted, trained = architecture.tokenizer, settings.chat_template, architecture.diffusion
     has_template = architecture.family == "causal" or wanted != "auto" or tokenizer.stock.chat_template
     if not (has_template and settings.writes_end_tokens):
+        if settings.chat_template_kwargs:
+            raise UserError(f"{architecture.name} gets no chat template. Remove method.chat_template_kwargs.")
         markers = replace(Markers.of(tokenizer), mask=mask_id)
         return DiffusionLayout(tokenizer, markers, settings.separator, names_roles=settings.names_roles)
     if not (settings.separator and settings.names_roles):
@@ -98,11 +101,11 @@ def _inner_layout(
     if architecture.family == "masked" and tokenizer.stock.eos_token is None:
         end = trained.end_token_ids[0] if trained and trained.end_token_ids else Markers.of(tokenizer).end
         tokenizer.stock.eos_token = tokenizer.stock.convert_ids_to_tokens(end)
-    template = choose_template(wanted, tokenizer)
-    if wanted != "auto" or not tokenizer.stock.chat_template:
-        tokenizer.stock.chat_template = template
+    template = with_variables(choose_template(wanted, tokenizer), settings.chat_template_kwargs, tokenizer)
     end_text = trained.end_text if trained and trained.end_text and trained.end_text in template else None
-    return CausalLayout(DiffusionChat(tokenizer, template, end_text))
+    chat = DiffusionChat(tokenizer, template, end_text, prefills=bool(trained and trained.prefills_reply))
+    adopt(chat, wanted)
+    return CausalLayout(chat)
 
 
 def _other_end_ids(architecture: Architecture) -> list[int]:

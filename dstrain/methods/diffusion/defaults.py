@@ -9,7 +9,7 @@ from dstrain.methods.masked.settings import Decoding
 from dstrain.models.autoregressive import AutoregressiveNetwork
 from dstrain.models.hf.architecture import Architecture
 from dstrain.models.hf.export_info import DiffusionInfo
-from dstrain.models.hf.model_types import model_type_of, types_in
+from dstrain.models.hf.model_types import model_type_of
 
 CANVAS = 64
 _WITH_END_TOKENS = {"weighting": "1/t", "length_weight": 0.0}
@@ -64,16 +64,18 @@ def _blocks_and_canvas(
 
 def _check_attends_both_ways(architecture: Architecture) -> None:
     name, config = architecture.name, architecture.config
-    if not AutoregressiveNetwork.obstacle(architecture):
+    if not (obstacle := AutoregressiveNetwork.obstacle(architecture)):
         return
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     if kinds - {"chunked_attention"} or any(hasattr(config, key) for key in _STATE_KEYS):
         cause = "has recurrent or convolutional layers, which cannot attend in both directions"
+    elif model_type_of(config).family == "causal":
+        cause = f"is packed only under other configs, since here {obstacle}"
     else:
         cause = "is not among the types whose attention dstrain can open in both directions"
     raise UserError(
         f"{name} cannot become a diffusion model: {config.model_type} {cause}. "
-        f"Use method.name=sft, or one of these types: {', '.join(types_in('causal'))}."
+        "Use method.name=sft, or a type that is packed, such as llama, qwen3 or mixtral."
     )
 
 

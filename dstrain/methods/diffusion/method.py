@@ -33,6 +33,9 @@ from dstrain.methods.diffusion.sampling.writing import Gapped, Writer
 from dstrain.methods.diffusion.settings import DiffusionDecoding, DiffusionSettings
 from dstrain.methods.masked.decoding import Rerank
 from dstrain.methods.masked.method import MaskedMethod
+from dstrain.methods.sft.chat import Chat
+from dstrain.methods.sft.templates import adopt_tool_format
+from dstrain.methods.templating.replies import ReplyReader
 from dstrain.models.attention.packing import Packing
 from dstrain.models.hf.architecture import Architecture
 from dstrain.models.hf.model_types import model_type_of
@@ -70,6 +73,10 @@ class Diffusion(MaskedMethod):
         return {}
 
     @property
+    def stop_ids(self) -> list[int]:
+        return self._layout.end_ids if isinstance(self._layout, CanvasLayout) else []
+
+    @property
     def banned(self) -> list[int]:
         return [self._mask_id]
 
@@ -80,7 +87,10 @@ class Diffusion(MaskedMethod):
                 f"method.anneal_steps opens a causal mask, and {self.architecture.name} is a diffusion model "
                 "already. Remove the setting."
             )
-        return super().load_data(data)
+        corpora = super().load_data(data)
+        if self._chat:
+            adopt_tool_format(self._chat, self.settings.chat_template, corpora)
+        return corpora
 
     def heads(self) -> Mapping[str, nn.Module]:
         if not self.settings.length_weight:
@@ -204,7 +214,8 @@ class Diffusion(MaskedMethod):
         decoding, layout = request.decoding, cast(CanvasLayout, self.layout)
         prompts, lengths = requests.fitted_prompts(layout, request, self._model, self._context)
         may_end = not (decoding.length or decoding.gold_length or decoding.end_tokens == "banned")
-        return self._writer(network, decoding, may_end).respond(prompts, lengths, request)
+        reader = self._chat.reader if self._chat else None
+        return self._writer(network, decoding, may_end, reader).respond(prompts, lengths, request)
 
     def infill_decoding(self, texts: Sequence[Gapped], options: Mapping[str, Any]) -> DiffusionDecoding:
         """Return the decoding settings for `infill`, and refuse texts or `options` that it cannot take."""
@@ -232,6 +243,10 @@ class Diffusion(MaskedMethod):
             return super().log_likelihoods(cast(MaskedNetwork, network), examples, batch_tokens)
         request = Request(examples, range(len(examples)), self.settings.decoding, batch_tokens)
         return [elbo[:2] for elbo in self.elbos(network, request)]
+
+    @property
+    def _chat(self) -> Chat | None:
+        return self._layout.chat if isinstance(self._layout, CanvasLayout) else None
 
     @property
     def _mask_id(self) -> int:
@@ -263,8 +278,8 @@ class Diffusion(MaskedMethod):
         return [apply_noise(self.draw_noise(batch), batch.examples * views, device) for batch in batches]
 
     def _own_weights(self, batch: MicroBatch, tokens: NoisedTokens) -> Tensor | float:
-        """Return a plug-in's weights of the scored tokens. By default the noise alone decides what counts."""
-        if type(self).token_weights is Diffusion.token_weights:
+        """Return the scored tokens' weights from a plug-in or the data. By default only the noise counts."""
+        if type(self).token_weights is Diffusion.token_weights and all(e.weight == 1 for e in batch.examples):
             return 1.0
         each = list(map(self.token_weights, batch.examples)) * self.settings.views
         return to_device(np.concatenate(each, dtype=np.float32), tokens.packing.device)[tokens.scored]
@@ -297,9 +312,13 @@ class Diffusion(MaskedMethod):
             return None
         return partial(rerank, decoding, partial(self.rank_proposals, decoding=decoding))
 
-    def _writer(self, network: Denoiser, decoding: DiffusionDecoding, may_end: bool) -> Writer:
+    def _writer(
+        self, network: Denoiser, decoding: DiffusionDecoding, may_end: bool, reader: ReplyReader | None = None
+    ) -> Writer:
         ranking = partial(self.rank_proposals, decoding=decoding)
-        return Writer(Sampler(network, self._model, decoding, ranking, may_end), self.architecture.tokenizer)
+        tokenizer = self.architecture.tokenizer
+        writable = tokenizer.parsed_ids | (reader.token_ids if reader else frozenset())
+        return Writer(Sampler(network, self._model, decoding, ranking, may_end, writable), tokenizer, reader)
 
     def _estimate(self, network: Denoiser, request: Request, guidance: float) -> list[Elbo]:
         # Blocks score a long text in the chunks of a causal model's `loss`, and full attention in training's.

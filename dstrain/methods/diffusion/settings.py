@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from dstrain.config.schema import Fraction
 from dstrain.methods.base import MethodSettings
@@ -76,6 +84,8 @@ class DiffusionSettings(MethodSettings):
     """The weight of the length head's loss. With 0, a canvas or blocks, there is no such head."""
     chat_template: ChatTemplate = "auto"
     """With a canvas or blocks: as for `sft`. With `auto`, an encoder that has no template gets none."""
+    chat_template_kwargs: dict[str, JsonValue] = Field({})
+    """Defaults for the template's variables, as for `sft`."""
     separator: bool = True
     """Without a template: put the end-of-sequence token between prompt and response."""
     names_roles: bool = True

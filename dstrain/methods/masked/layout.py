@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from dstrain.data.checks import check_no_tools, plain_notes
 from dstrain.data.example import Example
 from dstrain.data.text import check_text
 from dstrain.data.tokenizer import Tokenizer
@@ -65,16 +66,21 @@ class MaskedLayout(ABC):
 
     def __call__(self, examples: Sequence[Example]) -> list[Tokens]:
         check_text(self, examples)
+        check_no_tools(examples)
         # Encoded separately, so that no token spans both, and a prompt has the same tokens in generation.
         prompts = self.tokenizer.encode([self.prompt_text(example) for example in examples])
         responses = self.tokenizer.encode([example.response or "" for example in examples])
         return [self.join(prompt, response) for prompt, response in zip(prompts, responses, strict=True)]
 
+    def notes(self, example: Example) -> dict[str, str]:
+        """Return what a user should know about a row's tokens."""
+        return plain_notes(self.tokenizer, example)
+
     def prompt_text(self, example: Example) -> str:
         """Return all that comes before the response, a turn on each line."""
-        if not (self.names_roles and any(role == "assistant" for role, _ in example.history)):
+        turns = example.context
+        if not (self.names_roles and any(role == "assistant" for role, _ in turns)):
             return example.full_prompt
-        turns = [*example.history, ("user", example.prompt)]
         return "\n".join(f"{role.title()}: {content}" for role, content in turns)
 
     def join(self, prompt: Sequence[int], response: Sequence[int]) -> Tokens:

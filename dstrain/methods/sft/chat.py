@@ -1,48 +1,26 @@
 """Render a conversation with a chat template, and find the role of each character of the result."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-from jinja2 import TemplateError
-
-from dstrain.data.example import Message
+from dstrain.data.checks import UnfitRow
+from dstrain.data.example import Example
+from dstrain.data.message import END_THINK, Message, ToolCall
+from dstrain.data.tally import ADDED_TOOL_FORMAT, SPELLED_OUT, UNUSED_KWARGS
 from dstrain.data.tokenizer import Tokenizer
 from dstrain.data.tokens import Role
-from dstrain.errors import UserError, first_line
-
-# Unicode reserves these for a program's own use. They go around each message, to find it in the result.
-_PROMPT, _RESPONSE, _CLOSE = "\ufdd0", "\ufdd1", "\ufdd2"
-_MARKED = re.compile(f"([{_PROMPT}{_RESPONSE}])([^{_PROMPT}{_RESPONSE}{_CLOSE}]*){_CLOSE}")
-_NO_MARKS = str.maketrans("", "", _PROMPT + _RESPONSE + _CLOSE)
-
-_PROBE = (Message("user", "Question"), Message("assistant", "Answer"))
-
-
-@dataclass(frozen=True)
-class Script:
-    """A rendered conversation, in which each character is template text, prompt, response or end of turn."""
-
-    text: str
-    roles: np.ndarray
-    """The `Role` of each character of `text`."""
-
-    def runs(self, *roles: Role) -> list[tuple[int, int]]:
-        """Return the start and end of each stretch of characters that have one of `roles`.
-
-        Example:
-            >>> roles = np.array([Role.PROMPT, Role.FRAME, Role.RESPONSE, Role.RESPONSE])
-            >>> Script("Q:ab", roles).runs(Role.PROMPT, Role.RESPONSE)
-            [(0, 1), (2, 4)]
-        """
-        edges = np.flatnonzero(np.diff(np.isin(self.roles, roles), prepend=False, append=False))
-        return [(start, end) for start, end in edges.reshape(-1, 2).tolist()]
-
-    def until(self, end: int) -> "Script":
-        """Return the first `end` characters, with their roles."""
-        return Script(self.text[:end], self.roles[:end])
+from dstrain.methods.templating import dialogue as probe
+from dstrain.methods.templating.context import context_script
+from dstrain.methods.templating.continuation import Continuation
+from dstrain.methods.templating.dialogue import ANSWERING, ASKED, Dialogue, Turn
+from dstrain.methods.templating.endings import Endings
+from dstrain.methods.templating.escaping import Escaper
+from dstrain.methods.templating.renderer import OTHER_TEMPLATE, Renderer
+from dstrain.methods.templating.replies import ReplyReader
+from dstrain.methods.templating.script import Script, stretches
 
 
 @dataclass(frozen=True)
@@ -55,111 +33,179 @@ class Chat:
     @cached_property
     def stop_id(self) -> int:
         """The token that ends the assistant's turn."""
-        stock = self.tokenizer.stock
-        return stock.convert_tokens_to_ids(self._closer.strip()) if self._closer else self._eos_id
+        return self.tokenizer.stock.convert_tokens_to_ids(self.endings.stop)
 
-    def script(self, messages: Sequence[Message]) -> Script:
-        """Render a conversation that ends with the assistant's turn, up to and including its stop token."""
-        closer = self._closer or self.tokenizer.stock.convert_ids_to_tokens(self.stop_id)
-        marked = self._render_marked(messages)
-        if marked.rfind(_RESPONSE) < marked.rfind(_PROMPT):
-            # Templates for reasoning models rebuild the turn around its thoughts, and lose the first mark.
-            opening = self._render_marked(messages[:-1], generation=True)
-            if marked.startswith(opening):
-                marked = opening + _RESPONSE + marked[len(opening) :]
-        script = _unmark(marked)
-        if not (responses := script.runs(Role.RESPONSE)):
-            return script
-        last = responses[-1][1]
-        text = script.text[:last] + closer
-        roles = np.append(script.roles[:last], np.zeros(len(closer), dtype=np.uint8))
-        for start, end in responses:
-            # A token takes the space before its word, so spaces that end a header belong to the response.
-            while start and text[start - 1] == " " and roles[start - 1] == Role.FRAME:
-                start -= 1
-            roles[start:end] = Role.RESPONSE
-            if text.startswith(closer, end):
-                roles[end : end + len(closer)] = Role.END
-        return Script(text, roles)
+    @property
+    def stop_ids(self) -> list[int]:
+        """`stop_id`, and any other token that ends a turn: one with calls, or one that the user answers."""
+        return [self.stop_id, *self.tokenizer.stock.convert_tokens_to_ids(self.endings.stops[1:])]
 
-    def prompt(self, messages: Sequence[Message]) -> Script:
-        """Render a conversation that ends with the user's turn, up to where the answer will begin."""
-        if not self._has_generation_prompt:
-            return self._before_response(messages)
-        script = _unmark(self._render_marked(messages, generation=True))
-        return script.until(len(script.text.rstrip(" ")))
+    def script(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[str] = (),
+        variables: str = "",
+        continues: bool = False,
+    ) -> Script:
+        """Render a conversation's last turn, the assistant's, after the prompt that a model sees before it.
 
-    def _before_response(self, messages: Sequence[Message]) -> Script:
-        """Render what training puts before the response to these messages."""
-        script = self.script([*messages, _PROBE[1]])
-        return script.until(script.runs(Role.RESPONSE)[-1][0])
+        Args:
+            messages: The conversation.
+            tools: As in `Example.tools`.
+            variables: As in `Example.template_kwargs`.
+            continues: As in `Example.continues`.
 
-    @cached_property
-    def _closer(self) -> str:
-        """The template's text after a response, to the end of its stop token. Empty if it writes none.
-
-        The stop token is an added token that follows the response, with at most whitespace before it.
+        Returns:
+            What `prompt` gives for the turns before, and then all that a model writes until it stops.
         """
-        after = self._after_response
-        added = [token for token in self.tokenizer.stock.get_added_vocab() if token.strip()]
-        token = max((token for token in added if after.lstrip().startswith(token)), key=len, default="")
-        return after[: after.index(token) + len(token)]
+        escaper = self._escaper()
+        dialogue = escaper.escape(Dialogue.of(messages, tools, variables))
+        *earlier, turn = dialogue.turns
+        context = Dialogue(earlier, dialogue.tools, dialogue.variables)
+        prompt = context_script(self._render, context)
+        written = Continuation(self._render, context, prompt.text).of(turn)
+        if not written.startswith(header := self._header):
+            raise UnfitRow(f"The chat template does not begin this turn with {header!r}. {OTHER_TEMPLATE}")
+        prompt, spaces = _without_last_spaces(prompt + Script.of(header))
+        reply, closer = self.endings.split(written[len(header) :], "tool_calls" in turn, continues)
+        self._check_stops_last(reply, turn)
+        response = Script.of(spaces + reply, Role.RESPONSE, len(earlier))
+        if turn["content"].strip() and (start := response.text.rfind(turn["content"].strip())) >= 0:
+            start, end = _with_whitespace(response.text, start, start + len(turn["content"].strip()))
+            response.literal[start:end] = True
+        return escaper.restore(
+            self._with_closers(prompt) + response + Script.of(closer, Role.END, len(earlier))
+        )
 
-    @property
-    def _after_response(self) -> str:
-        """All that the template writes after a conversation's last response."""
-        marked = self._render_marked(_PROBE)
-        if [mark for mark, _ in _MARKED.findall(marked)][-2:] != [_PROMPT, _RESPONSE]:
-            raise UserError(
-                "The chat template does not write out the `content` of each of its `messages`. "
-                "Set method.chat_template to another, such as tulu."
-            )
-        return marked.rpartition(_CLOSE)[2]
+    def prompt(self, messages: Sequence[Message], tools: Sequence[str] = (), variables: str = "") -> Script:
+        """Render a conversation that the assistant is to answer, up to where the answer will begin."""
+        escaper = self._escaper()
+        script = context_script(self._render, escaper.escape(Dialogue.of(messages, tools, variables)))
+        return escaper.restore(_without_last_spaces(script + Script.of(self._header))[0])
 
-    @property
-    def _eos_id(self) -> int:
-        if self.tokenizer.stock.eos_token_id is None:
-            raise UserError("The model's tokenizer has no eos_token, so a response could never end.")
-        return self.tokenizer.stock.eos_token_id
+    def notes(self, example: Example) -> dict[str, str]:
+        """Return what a user should know about the way that a row is rendered, as `Layout.notes` does."""
+        escaper, notes = self._escaper(), {}
+        dialogue = escaper.escape(Dialogue.of(example.messages, example.tools, example.template_kwargs))
+        if escaper.first_token:
+            notes[SPELLED_OUT] = escaper.first_token
+        if unused := [name for name, value in dialogue.variables.items() if value and not self.reads(name)]:
+            notes[UNUSED_KWARGS] = unused[0]
+        if example.uses_tools and self._render.tool_format.is_needed_for(dialogue):
+            notes[ADDED_TOOL_FORMAT] = ""
+        return notes
+
+    def reads(self, variable: str) -> bool:
+        """Return whether the template mentions a variable that a user may set."""
+        is_mentioned = re.search(rf"\b{re.escape(variable)}\b", self.template)
+        return bool(is_mentioned) and variable.isidentifier() and variable not in self._render.reserved
+
+    def portable_template(self, with_tool_format: bool = False) -> str:
+        """Return a template with which transformers gives the prompts that `prompt` gives.
+
+        That is the template itself, unless it has no generation prompt, or one that ends in a space. With
+        `with_tool_format`, it also writes the tools, calls and results that the template has no form for.
+        """
+        template = self.template
+        if self._missing_header:
+            ending = f"{{% if add_generation_prompt %}}{{{{ {self._missing_header!r} }}}}{{% endif %}}"
+            template = template.removesuffix("\n") + ending
+        elif self._render(ASKED, generation=True).endswith(" "):
+            ending = "{% endset %}{{ whole_text.rstrip(' ') if add_generation_prompt else whole_text }}"
+            template = "{% set whole_text %}\n" + template.removesuffix("\n") + "{{ '' }}" + ending
+        return self._render.tool_format.dialect.preamble + template if with_tool_format else template
 
     @cached_property
-    def _has_generation_prompt(self) -> bool:
-        return self._render(_PROBE[:1], generation=True) != self._render(_PROBE[:1], generation=False)
+    def reader(self) -> ReplyReader:
+        """What takes the template's own text out of a generated reply."""
+        plain, reasoned, calling = map(
+            self._reply_to_probe,
+            [
+                Message("assistant", probe.ANSWER),
+                Message("assistant", probe.ANSWER, reasoning=probe.THOUGHT),
+                Message("assistant", "", tool_calls=(ToolCall(probe.CALL, '{"place": "here"}'),)),
+            ],
+        )
+        tokens = self.tokenizer.control_pattern.findall(plain + reasoned + calling)
+        return ReplyReader(plain, reasoned, frozenset(self.tokenizer.stock.convert_tokens_to_ids(tokens)))
 
-    def _render_marked(self, messages: Sequence[Message], generation: bool = False) -> str:
-        """Render the messages with a mark before and after each one's content, for `_unmark` to find."""
-        messages = [Message(role, content.translate(_NO_MARKS)) for role, content in messages]
-        if any(content != content.strip() for _, content in messages):
-            # The marks would stop a template from trimming, so see what it does without them.
-            text = self._render(messages, generation)
-            messages = [Message(role, kept if kept in text else kept.strip()) for role, kept in messages]
-        marked = [
-            Message(role, (_RESPONSE if role == "assistant" else _PROMPT) + content + _CLOSE)
-            for role, content in messages
-        ]
-        return self._render(marked, generation)
+    @property
+    def corrections(self) -> list[str]:
+        """What this template does that release 0.1 got wrong, a sentence each."""
+        opening, _, closing = self.reader.plain.partition(probe.ANSWER)
+        faults = {
+            "the chat template's date was the day of tokenising, and is now fixed": "strftime_now"
+            in self.template,
+            f"{opening!r}, which the model must write before its answer, was not scored": opening.strip(" "),
+            f"a turn was not scored through its stop token, {self.endings.stop}": closing.strip(),
+            f"{self.endings.next_role!r}, which ends an earlier turn, was not scored": self.endings.next_role,
+        }
+        return [fault for fault, applies in faults.items() if applies]
 
-    def _render(self, messages: Sequence[Message], generation: bool) -> str:
+    @cached_property
+    def endings(self) -> Endings:
+        """The template's ways to end a turn."""
+        return Endings(self._render)
+
+    @cached_property
+    def _render(self) -> Renderer:
+        return Renderer(self.tokenizer.stock, self.template)
+
+    @property
+    def _header(self) -> str:
+        """The text that follows the generation prompt in every prompt."""
+        return self._missing_header
+
+    @cached_property
+    def _missing_header(self) -> str:
+        """For a template that has no generation prompt: what it writes before an answer."""
+        asked = self._render(ASKED, generation=True)
+        is_missing = asked == self._render.attempt(ASKED) and self._render(ASKED.then(ANSWERING)).startswith(
+            asked
+        )
+        return self._before_answer if is_missing and END_THINK not in self._before_answer else ""
+
+    @cached_property
+    def _before_answer(self) -> str:
+        written = Continuation(self._render, ASKED, self._render(ASKED, generation=True)).of(ANSWERING)
+        return written.partition(probe.ANSWER)[0].rstrip(" ")
+
+    def _escaper(self) -> Escaper:
+        return Escaper(self.tokenizer.control_pattern, self.template)
+
+    def _reply_to_probe(self, reply: Message) -> str:
         try:
-            return self.tokenizer.stock.apply_chat_template(
-                [message._asdict() for message in messages],
-                chat_template=self.template,
-                add_generation_prompt=generation,
-                tokenize=False,
-            )
-        except (TemplateError, TypeError) as error:
-            raise UserError(
-                f"The chat template failed: {first_line(error).rstrip('.')}. "
-                "Change the data, or set method.chat_template to another."
-            ) from None
+            tools = list(map(json.dumps, probe.ASKED_WITH_TOOLS.tools)) if reply.tool_calls else []
+            script = Chat.script(self, [Message("user", probe.QUESTION), reply], tools)
+        except UnfitRow:
+            return ""
+        text = script.text[script.reply_start :]
+        return next((text.removesuffix(stop) for stop in self.endings.stops if text.endswith(stop)), text)
+
+    def _with_closers(self, prompt: Script) -> Script:
+        """Give the closer of each earlier answer the role `END`."""
+        closer = self.endings.closer or self.endings.next_role
+        for _, end in stretches(prompt.roles == Role.RESPONSE):
+            if closer and prompt.text.startswith(closer, end) and end + len(closer) < len(prompt.text):
+                prompt.roles[end : end + len(closer)] = Role.END
+        return prompt
+
+    def _check_stops_last(self, reply: str, turn: Turn) -> None:
+        """Refuse a turn in the middle of which the template writes a stop token."""
+        for stop in self.endings.stops:
+            if stop in reply and stop not in str(turn):
+                raise UnfitRow(
+                    f"The chat template writes the stop token {stop} within this turn. {OTHER_TEMPLATE}"
+                )
 
 
-def _unmark(marked: str) -> Script:
-    """Remove the marks from a rendered conversation, and give each character the role that they show."""
-    first, *rest = _MARKED.split(marked)
-    parts = [(first, Role.FRAME)]
-    for mark, content, frame in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
-        parts += [(content, Role.RESPONSE if mark == _RESPONSE else Role.PROMPT), (frame, Role.FRAME)]
-    texts = [text.translate(_NO_MARKS) for text, _ in parts]
-    roles = np.array([role for _, role in parts], dtype=np.uint8).repeat([len(text) for text in texts])
-    return Script("".join(texts), roles)
+def _without_last_spaces(prompt: Script) -> tuple[Script, str]:
+    """Split off the spaces that end a header. They belong to the response, whose first token takes them."""
+    end = len(prompt.text)
+    while end and prompt.text[end - 1] == " " and prompt.roles[end - 1] == Role.FRAME:
+        end -= 1
+    return prompt[:end], prompt.text[end:]
+
+
+def _with_whitespace(text: str, start: int, end: int) -> tuple[int, int]:
+    return len(text[:start].rstrip()), len(text) - len(text[end:].lstrip())

@@ -59,7 +59,7 @@ def complete(
         eos_token_id=stops,
         pad_token_id=stops[0],
         decoder_start_token_id=None if decoder_start is None else rows([decoder_start])[0],
-        use_cache=True,
+        use_cache=network.model_type.caches,
     )
     written = network.model.generate(
         input_ids=vocabulary.rows(to_device(ids, device)),

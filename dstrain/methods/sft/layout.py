@@ -1,32 +1,38 @@
 """The token layouts of `sft`: examples as tokens with roles, for training and for generation."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
-import numpy as np
-
-from dstrain.data.example import Example, Message
+from dstrain.data.checks import UnfitRow, check_no_tools, plain_notes
+from dstrain.data.example import Example
 from dstrain.data.text import check_text
 from dstrain.data.tokenizer import Tokenizer
 from dstrain.data.tokens import Role, Tokens
-from dstrain.errors import UserError
-from dstrain.methods.sft.chat import Chat, Script
-
-Span = tuple[int, int, int]
-"""A token's id, first character and end character."""
+from dstrain.methods.sft.chat import Chat
+from dstrain.methods.templating.encoding import ScriptEncoder, Span, with_roles
+from dstrain.methods.templating.script import Script
 
 
 @dataclass(frozen=True)
 class CausalLayout:
-    """Tokenises a whole conversation as its chat template writes it. It adds no token, so no second BOS.
+    """Tokenises a response after the prompt that its chat template gives. It adds no token, so no second BOS.
 
-    Plain text gets no template: only a start token, from which its first token is predicted, and EOS.
+    The assistant turns before it are scored too, as far back as that prompt holds each with the very tokens
+    that a model would read and write for it. Plain text gets no template: only a start token, from which its
+    first token is predicted, and EOS.
     """
 
     chat: Chat
 
     takes_text: ClassVar[bool] = True
+    takes_tools_and_reasoning: ClassVar[bool] = True
+
+    @property
+    def joins_turns(self) -> bool:
+        """A subclass with its own `__call__` may have left an earlier turn unscored on purpose."""
+        return type(self).__call__ is CausalLayout.__call__
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -41,6 +47,11 @@ class CausalLayout:
         special = sorted(self.tokenizer.stock.special_tokens_map.items())
         return f"sft {self.tokenizer.fingerprint} {special} {self.tokenizer.frame} {self.chat.template}"
 
+    @property
+    def corrections(self) -> list[str]:
+        """What release 0.1 got wrong under this template."""
+        return self.chat.corrections
+
     def __call__(self, examples: Sequence[Example]) -> list[Tokens]:
         check_text(self, examples)
         texts = iter(self._texts([example for example in examples if example.is_text]))
@@ -50,11 +61,19 @@ class CausalLayout:
     def prompts(self, examples: Sequence[Example]) -> list[Tokens]:
         """Tokenise each example up to where its response begins, for generation."""
         scripts = [self._script(example, answered=False) for example in examples if not example.is_text]
-        asked = map(_with_roles, self._encode(scripts), scripts)
+        asked = map(with_roles, self._encoder.prompts(scripts), [script.roles for script in scripts])
         return [
             Tokens.join((self._text_start, Role.FRAME)) if example.is_text else next(asked)
             for example in examples
         ]
+
+    def notes(self, example: Example) -> dict[str, str]:
+        """Return what a user should know about a row's tokens."""
+        return plain_notes(self.tokenizer, example) if example.is_text else self.chat.notes(example)
+
+    @property
+    def _encoder(self) -> ScriptEncoder:
+        return ScriptEncoder(self.tokenizer)
 
     @property
     def _text_start(self) -> list[int]:
@@ -74,91 +93,96 @@ class CausalLayout:
 
     def _chats(self, examples: Sequence[Example]) -> list[Tokens]:
         scripts = [self._script(example, answered=True) for example in examples]
-        # The part before the last response is encoded alone, as it will be in generation.
-        starts = [(script.runs(Role.RESPONSE, Role.END) or [(0, 0)])[-1][0] for script in scripts]
-        heads = self._encode([script.until(start) for script, start in zip(scripts, starts, strict=True)])
-        return [
-            _with_roles(head + self._spans_from(start, whole, script), script)
-            for script, start, head, whole in zip(scripts, starts, heads, self._encode(scripts), strict=True)
-        ]
+        encoded = self._encoder.answered(scripts, [script.reply_start for script in scripts])
+        return list(map(self._scoring_turns, examples, scripts, encoded))
+
+    def _scoring_turns(self, example: Example, script: Script, spans: list[Span]) -> Tokens:
+        """Give the tokens their roles. The assistant turns that are not scored here are `CONTEXT`."""
+        if not (example.history or example.tool_turns):
+            return with_roles(spans, script.roles)
+        roles, limit = script.roles.copy(), script.reply_start
+        earlier = roles[:limit]
+        earlier[earlier == Role.RESPONSE], earlier[earlier == Role.END] = Role.CONTEXT, Role.FRAME
+        context = example.context
+        for place in reversed([place for place, turn in enumerate(context) if turn.is_trained]):
+            own = self._earlier_script(example, place) if context[place].weight == example.weight else None
+            if own is None or not self._begins_with(script, spans, own, limit):
+                # Another example ends with this turn, and has the prompts before it.
+                roles[(script.owners < place) & (roles == Role.PROMPT)] = Role.CONTEXT
+                break
+            limit = own.reply_start
+            roles[limit : len(own.text)] = own.roles[limit:]
+        return with_roles(spans, roles)
+
+    def _earlier_script(self, example: Example, place: int) -> Script | None:
+        try:
+            return self.chat.script(example.context[: place + 1], **_given(example) | _continuing(self.chat))
+        except UnfitRow:  # the turn's own example will say so
+            return None
+
+    def _begins_with(self, script: Script, spans: list[Span], own: Script, limit: int) -> bool:
+        """Return whether a script begins with the text and the tokens of `own`, before `limit`."""
+        if len(own.text) >= limit or not script.text.startswith(own.text):
+            return False
+        # Tokenising begins anew at a control token, so only the tokens from the last one on can differ.
+        start = own.reply_start
+        before = range(bisect_right(spans, start, key=lambda span: span[2]) - 1, 0, -1)
+        first = next((index for index in before if self._encoder.is_control(spans[index], script)), 0)
+        offset = spans[first][1] if first else 0
+        [alone] = self._encoder.answered([own[offset:]], [start - offset])
+        return [span[0] for span in alone] == [span[0] for span in spans[first : first + len(alone)]]
 
     def _script(self, example: Example, answered: bool) -> Script:
-        asked = [*example.history, Message("user", example.prompt)]
         try:
-            if not answered:
-                return self.chat.prompt(asked)
-            if (example.response or "").strip():
-                return self.chat.script([*asked, Message("assistant", example.response or "")])
-            # An empty response is the token that ends it, and no more.
-            prompt, stop = self.chat.prompt(asked), self.tokenizer.stock.convert_ids_to_tokens(self.stop_id)
-            return Script(prompt.text + stop, np.append(prompt.roles, [Role.END] * len(stop)))
-        except UserError as error:
-            raise UserError(f"{example.origin}: {error}" if example.origin else str(error)) from None
-
-    def _encode(self, scripts: Sequence[Script]) -> list[list[Span]]:
-        """Tokenise scripts. The template's control tokens get their ids; in a message they stay text."""
-        encoded = self.tokenizer.encode_template([script.text for script in scripts])
-        for script, spans in zip(scripts, encoded, strict=True):
-            for start, end in script.runs(Role.PROMPT, Role.RESPONSE):
-                inside = [index for index, span in enumerate(spans) if span[1] < end and span[2] > start]
-                if any(self._is_forged(spans[index], script) for index in inside):
-                    own = [index for index in inside if not self._is_control(spans[index], script)]
-                    spans[own[0] : own[-1] + 1] = self._as_text(script, spans[own[0]][1], spans[own[-1]][2])
-        return encoded
-
-    def _is_forged(self, span: Span, script: Script) -> bool:
-        """Return whether this control token was read from a message's text, not from the template's."""
-        return span[0] in self.tokenizer.control_ids and not self._is_control(span, script)
-
-    def _is_control(self, span: Span, script: Script) -> bool:
-        """Return whether this is a control token that the template wrote, with any spaces it absorbed."""
-        token, start, end = span
-        if token not in self.tokenizer.control_ids:
-            return False
-        roles = {script.roles[place] for place in range(start, end) if not script.text[place].isspace()}
-        return roles <= {Role.FRAME, Role.END}
-
-    def _spans_from(self, start: int, spans: list[Span], script: Script) -> list[Span]:
-        """Return the tokens from character `start` on. One that straddles it keeps only its later part."""
-        across = [span for span in spans if span[1] < start < span[2]]
-        rest = [span for span in spans if span[1] >= start]
-        if across and across[-1][0] not in self.tokenizer.control_ids:
-            return self._as_text(script, start, across[-1][2]) + rest
-        return rest
-
-    def _as_text(self, script: Script, start: int, end: int) -> list[Span]:
-        """Tokenise the characters from `start` to `end` as plain text, with offsets into the script."""
-        [spans] = self.tokenizer.encode_with_offsets([script.text[start:end]])
-        return [(token, start + first, start + last) for token, first, last in spans]
+            if answered and not example.reply.is_empty:
+                ending = _continuing(self.chat) if example.continues else {}
+                return self.chat.script([*example.context, example.reply], **_given(example) | ending)
+            prompt = self.chat.prompt(example.context, **_given(example))
+        except UnfitRow as error:
+            raise error.at(example.origin) from None
+        # An empty response is the token that ends it, and no more.
+        stop = self.tokenizer.stock.convert_ids_to_tokens(self.stop_id)
+        return prompt + Script.of(stop, Role.END) if answered else prompt
 
 
-def _with_roles(spans: list[Span], script: Script) -> Tokens:
-    """Turn spans into `Tokens`, giving each token the highest role among its characters."""
-    ids, starts, ends = np.array(spans, dtype=np.int32).reshape(-1, 3).T
-    roles = np.zeros(len(ids), dtype=np.uint8)
-    for role in (Role.PROMPT, Role.RESPONSE, Role.END):
-        so_far = np.concatenate([[0], np.cumsum(script.roles == role)])
-        roles[so_far[ends] > so_far[starts]] = role
-    return Tokens(np.ascontiguousarray(ids), roles)
+def _given(example: Example) -> dict[str, Any]:
+    """Return the arguments of `Chat` that the row has a value for. A subclass may take only messages."""
+    arguments = {"tools": example.tools, "variables": example.template_kwargs}
+    return {name: value for name, value in arguments.items() if value}
+
+
+def _continuing(chat: Chat) -> dict[str, Any]:
+    return {"continues": True} if chat.endings.next_role else {}
 
 
 @dataclass(frozen=True)
 class Seq2SeqLayout:
-    """Lays out the source with the tokenizer's usual special tokens, then the response and EOS."""
+    """Lays out the source and then the target, each with the special tokens that the tokenizer gives it."""
 
     tokenizer: Tokenizer
 
+    splits_turns: ClassVar[bool] = True
+
     @property
     def stop_id(self) -> int:
-        return self.tokenizer.stock.eos_token_id
+        eos = self.tokenizer.stock.eos_token_id
+        return self.tokenizer.target_frame[1][0] if eos is None else eos
 
     @property
     def fingerprint(self) -> str:
-        return f"sft seq2seq {self.tokenizer.fingerprint} {self.tokenizer.frame} {self.stop_id}"
+        frames = self.tokenizer.frame, self.tokenizer.target_frame
+        return f"sft seq2seq {self.tokenizer.fingerprint} {frames} {self.stop_id}"
+
+    @property
+    def corrections(self) -> list[str]:
+        """What release 0.1 got wrong with this tokenizer."""
+        is_framed = self.tokenizer.target_frame not in (([], [self.stop_id]), ([], []))
+        return ["the target lacked the special tokens that its tokenizer puts around it"] * is_framed
 
     def __call__(self, examples: Sequence[Example]) -> list[Tokens]:
         check_text(self, examples)
-        before, after = self.tokenizer.frame
+        check_no_tools(examples)
+        (before, after), (opening, closing) = self.tokenizer.frame, self.tokenizer.target_frame
         prompts = self.tokenizer.encode([example.full_prompt for example in examples])
         responses = self.tokenizer.encode([example.response or "" for example in examples])
         return [
@@ -166,8 +190,8 @@ class Seq2SeqLayout:
                 (before, Role.FRAME),
                 (prompt, Role.PROMPT),
                 (after or [self.stop_id], Role.FRAME),
-                (response, Role.RESPONSE),
-                ([self.stop_id], Role.END),
+                (opening + response, Role.RESPONSE),
+                (closing if self.stop_id in closing else [*closing, self.stop_id], Role.END),
             )
             for prompt, response in zip(prompts, responses, strict=True)
         ]
@@ -175,3 +199,7 @@ class Seq2SeqLayout:
     def prompts(self, examples: Sequence[Example]) -> list[Tokens]:
         """Tokenise each example's source alone, for generation."""
         return [tokens[~tokens.answer] for tokens in self(examples)]
+
+    def notes(self, example: Example) -> dict[str, str]:
+        """Return what a user should know about a row's tokens."""
+        return plain_notes(self.tokenizer, example)

@@ -1,8 +1,10 @@
 """The `sft` method: instruction tuning, and Instruction Modelling (Shi et al., 2024)."""
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +19,7 @@ from dstrain.data.example import Example
 from dstrain.data.instructions import InstructedLayout, Prompter, shortened
 from dstrain.data.text import chunks
 from dstrain.data.tokens import Role, Tokens
+from dstrain.data.turns import last_turn_only
 from dstrain.distributed.devices import to_device
 from dstrain.errors import UserError
 from dstrain.methods.base import Generation, Method, Request, Sizes, Term
@@ -25,9 +28,13 @@ from dstrain.methods.sft.decoding import complete
 from dstrain.methods.sft.layout import CausalLayout, Seq2SeqLayout
 from dstrain.methods.sft.neftune import add_noise
 from dstrain.methods.sft.settings import Decoding, SftSettings
-from dstrain.methods.sft.templates import choose_template
+from dstrain.methods.sft.templates import adopt, adopt_tool_format, choose_template, with_variables
 from dstrain.models.autoregressive import AutoregressiveNetwork, Predictions
 from dstrain.models.hf.architecture import Architecture
+from dstrain.models.hf.generation import listed_ids
+from dstrain.models.seq2seq import decoder_start
+
+log = logging.getLogger(__name__)
 
 
 class Sft(Method):
@@ -46,6 +53,7 @@ class Sft(Method):
         super().__init__(settings, architecture, max_length)
         self._causal = architecture.family == "causal"
         self._packs = not AutoregressiveNetwork.obstacle(architecture)
+        self._adopt_languages()
         if self._causal:
             self._adopt_template()
         else:
@@ -56,7 +64,10 @@ class Sft(Method):
         tokenizer = self.architecture.tokenizer
         if not self._causal:
             return Seq2SeqLayout(tokenizer)
-        return CausalLayout(Chat(tokenizer, choose_template(self.settings.chat_template, tokenizer)))
+        template = choose_template(self.settings.chat_template, tokenizer)
+        return CausalLayout(
+            Chat(tokenizer, with_variables(template, self.settings.chat_template_kwargs, tokenizer))
+        )
 
     def load_data(self, data: DataConfig) -> tuple[Corpus, Corpus | None]:
         return self.load_instructed(data, self.settings.instructions)
@@ -64,9 +75,18 @@ class Sft(Method):
     def load_instructed(self, data: DataConfig, instructions: Instructions) -> tuple[Corpus, Corpus | None]:
         """Load the training and validation corpora, with `instructions` before each task's instances."""
         if instructions == Instructions():  # as the rows are read
-            return super().load_data(data)
-        layout = InstructedLayout(self.layout, Prompter(instructions), self.max_length)
-        return load_corpora(data, layout, self.max_length)
+            corpora = super().load_data(data)
+        else:
+            layout = InstructedLayout(self.layout, Prompter(instructions), self.max_length)
+            corpora = load_corpora(data, layout, self.max_length)
+        if isinstance(self.layout, CausalLayout):
+            adopt_tool_format(self.layout.chat, self.settings.chat_template, corpora)
+        return corpora
+
+    @property
+    def stop_ids(self) -> list[int]:
+        others = self.layout.chat.stop_ids[1:] if isinstance(self.layout, CausalLayout) else []
+        return [self.layout.stop_id, *others]
 
     @property
     def needs_reference(self) -> bool:
@@ -91,7 +111,9 @@ class Sft(Method):
         return super().attended_pairs(example) + source * (source - 1) // 2
 
     def token_weights(self, example: Tokens) -> np.ndarray:
-        weights = example.answer + self.settings.prompt_weight * (example.roles == Role.PROMPT)
+        weights = example.answer * example.weight + self.settings.prompt_weight * (
+            example.roles == Role.PROMPT
+        )
         weights[0] = 0  # nothing comes before it to predict it from
         return weights
 
@@ -132,7 +154,7 @@ class Sft(Method):
         self, network: AutoregressiveNetwork, examples: Sequence[Example], batch_tokens: int
     ) -> list[tuple[float, int]]:
         """Score each response. Plain text beyond the model's context is scored in chunks, which add up."""
-        examples = shortened(examples, self.layout.prompts, self._context)
+        examples = shortened(list(map(last_turn_only, examples)), self.layout.prompts, self._context)
         cut = [
             chunks(tokens, self._context) if example.is_text else [self._fit_for_scoring(example, tokens)]
             for example, tokens in zip(examples, self.layout(examples), strict=True)
@@ -157,13 +179,27 @@ class Sft(Method):
         examples = shortened(request.examples, self.layout.prompts, limit)
         prompts = [_fit_prompt(prompt, limit) for prompt in self.layout.prompts(examples)]
         start = None if self._causal else self._decoder_start
-        texts: dict[int, str] = {}
+        replies: dict[int, Generation] = {}
         for indices, room in self._batches(prompts, decoding, request.batch_tokens):
             batch, keys = [prompts[index] for index in indices], [request.keys[index] for index in indices]
             settings = decoding.model_copy(update={"max_new_tokens": room})
             written = complete(network, batch, keys, settings, self._stop_ids, start)
-            texts.update(zip(indices, map(self.layout.tokenizer.decode, written), strict=True))
-        return [Generation(texts[index]) for index in range(len(prompts))]
+            replies.update(zip(indices, map(self._read, written), strict=True))
+        return [replies[index] for index in range(len(prompts))]
+
+    def decoding(self, options: Mapping[str, Any]) -> Any:
+        decoding = super().decoding(options)
+        if not decoding.temperature and (decoding.top_p < 1 or decoding.top_k):
+            log.warning(
+                "top_p and top_k have no effect at the temperature 0, which is greedy. Give a temperature."
+            )
+        return decoding
+
+    def _read(self, ids: list[int]) -> Generation:
+        if not isinstance(self.layout, CausalLayout):
+            return Generation(self.layout.tokenizer.decode(ids))
+        reader = self.layout.chat.reader
+        return reader.read(self.layout.tokenizer.decode_with_spaces(ids, keep=reader.token_ids))
 
     def _batches(
         self, prompts: list[np.ndarray], decoding: Decoding, budget: int
@@ -210,14 +246,15 @@ class Sft(Method):
 
     @property
     def _decoder_start(self) -> int:
-        config = self.architecture.config
-        start = getattr(config, "decoder_start_token_id", None)
-        return config.pad_token_id if start is None else start
+        closing = self.architecture.tokenizer.target_frame[1]
+        # mBART's target ends with EOS and its language tag, and its decoder begins with that tag.
+        return closing[-1] if len(closing) > 1 else decoder_start(self.architecture.config)
 
     @cached_property
     def _stop_ids(self) -> list[int]:
-        ids = [self.layout.stop_id, self.layout.tokenizer.stock.eos_token_id]
-        ids += [token for token in self._configured_stops if token in self.layout.tokenizer.special_ids]
+        ids = [*self.stop_ids, self.layout.tokenizer.stock.eos_token_id]
+        listed = [*self._configured_stops, *listed_ids(self.architecture.generation.get("eos_token_id"))]
+        ids += [token for token in listed if token in self.layout.tokenizer.special_ids]
         return [token for token in dict.fromkeys(ids) if token is not None]
 
     @property
@@ -228,11 +265,22 @@ class Sft(Method):
     def _adopt_template(self) -> None:
         """Write the template and its stop token into the files that the run saves and exports."""
         assert isinstance(self.layout, CausalLayout)
-        stock, config = self.architecture.tokenizer.stock, self.architecture.config
-        if self.settings.chat_template != "auto" or not stock.chat_template:
-            stock.chat_template = self.layout.chat.template
-        if self.layout.stop_id not in self._configured_stops:
-            config.eos_token_id = self._stop_ids
+        adopt(self.layout.chat, self.settings.chat_template)
+        if not set(self.stop_ids) <= set(self._configured_stops):
+            self.architecture.config.eos_token_id = self._stop_ids
+
+    def _adopt_languages(self) -> None:
+        """Give the tokenizer the languages whose tags frame a source and a target."""
+        stock, name = self.architecture.tokenizer.stock, self.architecture.name
+        for key, attribute in (("source_language", "src_lang"), ("target_language", "tgt_lang")):
+            if (language := getattr(self.settings, key)) is None:
+                continue
+            if self._causal or not hasattr(stock, attribute) or language not in stock.get_vocab():
+                raise UserError(
+                    f"method.{key} is '{language}', but {name} has no such language tag. Remove or change it."
+                )
+            setattr(stock, attribute, language)
+            stock.init_kwargs[attribute] = language  # which is what gets saved
 
     def _refuse_causal_settings(self) -> None:
         name = self.architecture.name
@@ -241,7 +289,7 @@ class Sft(Method):
                 f"method.prompt_weight must be 0 for {name}: a seq2seq model's encoder reads the "
                 "instruction and never predicts it, so there is no loss over it. Use a causal model for that."
             )
-        if self.settings.chat_template != "auto":
+        if self.settings.chat_template != "auto" or self.settings.chat_template_kwargs:
             raise UserError(
                 f"method.chat_template is for causal models. {name} is a seq2seq model, and takes the prompt "
                 "as it is. Remove the setting."
@@ -269,6 +317,7 @@ def _last_response(tokens: Tokens) -> np.ndarray:
 def _keep_end(tokens: Tokens, limit: int) -> Tokens:
     """Cut the start of the prompt as training does and, if that is not enough, the start of the whole."""
     excess = len(tokens) - limit
-    if excess < tokens.count(Role.PROMPT) and not (tokens.answer & ~_last_response(tokens)).any():
+    has_earlier_turns = tokens.count(Role.CONTEXT) or (tokens.answer & ~_last_response(tokens)).any()
+    if excess < tokens.count(Role.PROMPT) and not has_earlier_turns:
         return tokens.without_first(excess, Role.PROMPT)
     return tokens[-limit:]

@@ -3,7 +3,15 @@
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
 from dstrain.config.base import Settings
 from dstrain.config.instructions import Instructions
@@ -62,6 +70,12 @@ class SftSettings(MethodSettings):
     """The loss weight of a prompt token, where a response token has 1. 1 is Instruction Modelling."""
     chat_template: ChatTemplate = "auto"
     """`plain`, `tulu`, `chatml`, a Jinja file or Jinja text. `auto` is the tokenizer's own, or `plain`."""
+    chat_template_kwargs: dict[str, JsonValue] = Field({})
+    """Defaults for the template's variables, such as `enable_thinking`. The export keeps them."""
+    source_language: str | None = None
+    """For a seq2seq tokenizer with language tags, such as NLLB's: the prompts' tag. By default its own."""
+    target_language: str | None = None
+    """As `source_language`, for the responses."""
     neftune_alpha: NonNegativeFloat = 0.0
     """The scale of NEFTune's noise on the embeddings. The paper uses 5."""
     kl_weight: NonNegativeFloat = 0.0

@@ -1,15 +1,22 @@
 """Swap adapters on a loaded model without reloading it, for inference."""
 
+from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dstrain.errors import UserError
 from dstrain.models.adapters.bottleneck import Bottleneck, Bottlenecks, new_bottlenecks
+from dstrain.models.adapters.expert_lora import plus_product
 from dstrain.models.adapters.files import Adapter
 from dstrain.models.adapters.lora import Lora
+from dstrain.models.adapters.substitution import Change, substitute
+from dstrain.models.adapters.targets import BARE, is_transposed, weight_of
+from dstrain.models.adapters.token_rows import token_tables, with_rows
 from dstrain.storage.tensors import TensorSource, read_whole, strip_prefix
 
 
@@ -32,9 +39,27 @@ class AdapterSlot:
             self._put_bottlenecks(adapter)
 
     def _put_lora(self, lora: Lora) -> None:
+        model, own = self._model, self._model.state_dict()
+        for name in lora.wholes.shapes:
+            if name not in own or not torch.equal(self._read(lora.wholes, name), own[name].to(model.dtype)):
+                raise UserError(f"An adapter holds its own {name}, so it cannot share its base with others.")
+        changes: dict[Any, dict[str, Change]] = defaultdict(dict)
         for layer in lora.layers:
             down, up = (self._read(lora.factors, f"{layer}.lora_{side}.weight") for side in "AB")
-            self._hook(layer, partial(_plus_update, down, up, lora.scale))
+            if layer.endswith(BARE):
+                owner, _, name = weight_of(layer).rpartition(".")
+                add = partial(plus_product, lora.scale, is_transposed(model, layer))
+                changes[model.get_submodule(owner)][name] = add, partial(tuple, (down, up))
+            else:
+                self._hook(layer, partial(_plus_update, down, up, lora.scale))
+        for table, rows in lora.rows.items():
+            ids = torch.tensor(list(rows), device=model.device)
+            values = torch.stack(list(rows.values())).to(model.device, model.dtype)
+            for module in token_tables(model)[table]:
+                changes[module]["weight"] = with_rows, partial(tuple, (ids, values))
+        for module, changed in changes.items():
+            substitute(module, changed)
+            self._undo.callback(delattr, module, "forward")
 
     def _put_bottlenecks(self, adapter: Bottlenecks) -> None:
         for layer, bottleneck in new_bottlenecks(self._model, adapter.config).items():

@@ -69,8 +69,9 @@ class BlockAttention:
         scale: float | None,
         softcap: float | None,
         dropout: float,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        is_plain = not (softcap or dropout) and range_attention.fits(query)
+        is_plain = not (softcap or dropout) and sinks is None and range_attention.fits(query)
         if is_plain and usable("sparse attention", range_attention.self_check, query.device):
             if window not in self._ranges:
                 self._ranges[window] = KeyRanges(torch.from_numpy(self.key_ranges(window)), query.device)
@@ -78,7 +79,7 @@ class BlockAttention:
         if window not in self._masks:
             self._masks[window] = self._dense_mask(window)
         allowed = self._masks[window]
-        return attend_in_masked_rows(query, key, value, packing.rows, allowed, scale, dropout, softcap)
+        return attend_in_masked_rows(query, key, value, packing.rows, allowed, scale, dropout, softcap, sinks)
 
     def _dense_mask(self, window: int | None) -> Tensor:
         rows, device = self._packing.rows, self._packing.device

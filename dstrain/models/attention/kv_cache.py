@@ -58,6 +58,7 @@ class KvCache:
             window: int | None,
             scale: float | None,
             softcap: float | None,
+            sinks: Tensor | None = None,
             **_: object,
         ) -> Tensor:
             (heads, width), group = key.shape[1:], query.shape[1] // key.shape[1]
@@ -67,7 +68,10 @@ class KvCache:
             keys[span, :, position], values[span, :, position] = key, value
             # Heads that share keys become further queries, so that the cache is never copied.
             queries = rows.scatter(query).transpose(1, 2).reshape(count, heads, -1, width)
-            output = attend_under_mask(queries, keys, values, allowed(window, group), scale, 0.0, softcap)
+            if sinks is not None:
+                sinks = sinks.view(heads, group).repeat_interleave(packing.longest, dim=1)
+            mask = allowed(window, group)
+            output = attend_under_mask(queries, keys, values, mask, scale, 0.0, softcap, sinks)
             return rows.gather(output.reshape(count, heads * group, -1, width).transpose(1, 2))
 
         return attend

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -25,6 +26,7 @@ IMPLEMENTATION = "dstrain_packed"
 
 LONG_EXAMPLE = 64
 """From this length on, a CPU is faster with a call for each causal example than with masked rows."""
+_ALIGNMENT = 8
 
 
 def attend(
@@ -37,16 +39,18 @@ def attend(
     scale: float | None = None,
     dropout: float = 0.0,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
     **fields: Any,
 ) -> Tensor:
     """Attend within each example, on [tokens, heads, head width], by the fastest kernel for `pattern`.
 
     Keys and values may have fewer heads than the queries (grouped-query attention). `scale` defaults to 1 /
-    sqrt(head width), and a `softcap` c turns each score x into c * tanh(x / c). Further keywords, such as
-    `causal=True`, replace fields of the pattern.
+    sqrt(head width), and a `softcap` c turns each score x into c * tanh(x / c). `sinks` has a score for
+    each head, of a key with no value that every query sees. Further keywords, such as `causal=True`, replace
+    fields of the pattern.
     """
     pattern = replace(pattern, **fields)
-    if pattern.has_fused_kernel and not softcap:
+    if pattern.has_fused_kernel and not softcap and sinks is None:
         if pattern.window and pattern.window >= packing.longest:
             pattern = replace(pattern, window=None)
         if flash.fits(query, dropout) and usable("variable-length attention", self_check, query.device):
@@ -56,7 +60,7 @@ def attend(
             )
         if query.is_cpu and not simulated.device and pattern == CAUSAL and packing.longest >= LONG_EXAMPLE:
             return attend_per_example(query, key, value, packing, scale, dropout)
-    return attend_in_rows(query, key, value, packing, pattern, scale, dropout, softcap)
+    return attend_in_rows(query, key, value, packing, pattern, scale, dropout, softcap, sinks)
 
 
 def attend_per_example(
@@ -91,10 +95,11 @@ def attend_in_rows(
     scale: float | None,
     dropout: float = 0.0,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Do what `attend` does, with the examples in padded rows under a dense mask. It runs any pattern."""
-    rows = packing.rows
-    return attend_in_masked_rows(query, key, value, rows, rows.allowed(pattern), scale, dropout, softcap)
+    rows, allowed = packing.rows, packing.rows.allowed(pattern)
+    return attend_in_masked_rows(query, key, value, rows, allowed, scale, dropout, softcap, sinks)
 
 
 def attend_in_masked_rows(
@@ -106,10 +111,13 @@ def attend_in_masked_rows(
     scale: float | None,
     dropout: float,
     softcap: float | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attend on packed [tokens, heads, head width], under a mask of `rows`: [rows, 1, queries, keys]."""
     query, key, value = (rows.scatter(states).transpose(1, 2) for states in (query, key, value))
-    return rows.gather(attend_under_mask(query, key, value, allowed, scale, dropout, softcap).transpose(1, 2))
+    sinks = None if sinks is None else sinks[:, None]
+    output = attend_under_mask(query, key, value, allowed, scale, dropout, softcap, sinks)
+    return rows.gather(output.transpose(1, 2))
 
 
 def attend_under_mask(
@@ -120,8 +128,16 @@ def attend_under_mask(
     scale: float | None,
     dropout: float,
     softcap: float | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """Attend on [rows, heads, tokens, head width], where the boolean mask `allowed` is true."""
+    """Attend on [rows, heads, tokens, head width], where the boolean mask `allowed` is true.
+
+    `sinks` broadcasts against [heads, queries].
+    """
+    if sinks is not None:
+        scale = scale or query.shape[-1] ** -0.5
+        widened = _with_sink_key(query, key, value, allowed, sinks / scale)
+        return attend_under_mask(*widened, scale, dropout, softcap)[..., : value.shape[-1]]
     # On CUDA, the fused kernel that takes a mask does not take grouped heads.
     if (group := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
@@ -132,6 +148,21 @@ def attend_under_mask(
         scores = softcap * torch.tanh(scores / softcap)
     scores = scores.masked_fill(~allowed, torch.finfo(scores.dtype).min)
     return drop(scores.softmax(-1, dtype=torch.float32).to(value.dtype), dropout) @ value
+
+
+def _with_sink_key(
+    query: Tensor, key: Tensor, value: Tensor, allowed: Tensor, scores: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Add a key with no value, whose product with a query is `scores`, so that a fused kernel can run sinks.
+
+    The queries carry `scores` in a new dimension, which only the new key reads. Zeros keep the sizes aligned.
+    """
+    (keys, width), rest = key.shape[-2:], _ALIGNMENT - 1
+    carried = scores.to(query.dtype)[..., None].expand(*query.shape[:-1], 1)
+    key, value = (F.pad(states, (0, _ALIGNMENT, 0, _ALIGNMENT)) for states in (key, value))
+    key[..., keys, width].fill_(1)
+    allowed = F.pad(F.pad(allowed, (0, 1), value=True), (0, rest))
+    return F.pad(torch.cat([query, carried], dim=-1), (0, rest)), key, value, allowed
 
 
 def self_check(device: torch.device) -> None:
@@ -151,7 +182,7 @@ def self_check(device: torch.device) -> None:
 Attention = Callable[..., Tensor]
 """A method's replacement for `attend`: (layer, query, key, value, packing, **options) -> output.
 
-The options are `causal`, `window`, `scale`, `softcap` and `dropout`.
+The options are `causal`, `window`, `scale`, `softcap` and `dropout`, and `sinks` if the layer has them.
 """
 
 
@@ -183,27 +214,38 @@ def _for_transformers(
     pattern = (pattern or AttentionPattern(bool(module.is_causal))).within(options.get("sliding_window"))
     rest: dict[str, Any] = {"scale": options.get("scaling"), "softcap": options.get("softcap")}
     rest["dropout"] = options.get("dropout", 0.0)
+    if options.get("s_aux") is not None:
+        rest["sinks"] = options["s_aux"]
+    if (width := value.shape[-1]) != key.shape[-1]:  # as in latent attention. The kernels take one width
+        rest["scale"], common = rest["scale"] or key.shape[-1] ** -0.5, max(width, key.shape[-1])
+        query, key, value = (_widened(states, common) for states in (query, key, value))
     if attention:
         output = attention(
             module, query, key, value, packing, causal=pattern.causal, window=pattern.window, **rest
         )
     else:
         output = attend(query, key, value, packing, pattern, **rest)
-    return output.unsqueeze(0), None
+    return (output if output.shape[-1] == width else output[..., :width].contiguous()).unsqueeze(0), None
+
+
+def _widened(states: Tensor, width: int) -> Tensor:
+    return F.pad(states, (0, width - states.shape[-1])) if states.shape[-1] < width else states
 
 
 def _unpacked(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, allowed: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     """Attend over an ordinary padded batch, as in generation."""
-    if not (softcap := options.get("softcap")):
+    softcap, sinks = options.get("softcap"), options.get("s_aux")
+    if not softcap and sinks is None:
         with without_cudnn_attention():
             return sdpa_attention_forward(module, query, key, value, allowed, **options)
     if allowed is None:  # transformers leaves out a mask that is merely causal
         queries, keys = query.shape[2], key.shape[2]
         allowed = query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
     scale, dropout = options.get("scaling"), options.get("dropout", 0.0)
-    return attend_under_mask(query, key, value, allowed, scale, dropout, softcap).transpose(1, 2), None
+    sinks = None if sinks is None else sinks[:, None]
+    return attend_under_mask(query, key, value, allowed, scale, dropout, softcap, sinks).transpose(1, 2), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _for_transformers)

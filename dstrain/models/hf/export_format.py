@@ -3,15 +3,20 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from dstrain.models.hf.architecture import Architecture
+from dstrain.models.hf.conversion import to_stored_layout
 from dstrain.models.hf.export_info import EXPORT_INFO, ExportInfo
 from dstrain.models.hf.model_card import SAMPLE_SCRIPT, export_kind, model_card
+from dstrain.models.hf.stock_model import kept_dtypes, stock_model
 from dstrain.models.hf.weight_files import WeightFiles
+from dstrain.models.hf.weight_names import computed_weights
 from dstrain.storage import atomic
+from dstrain.storage.lazy import LazySource, lazy_tensor
 from dstrain.storage.tensors import TensorSource, TensorSpec, read_whole, strip_prefix, write_safetensors
 
 SHARD_BYTES = 5 * 10**9
@@ -59,35 +64,46 @@ def write_export(
     """
     with exporting(folder, architecture.family, weights, info, dtype):
         architecture.config.dtype = dtype
-        architecture.save(folder)
-        _write_shards(folder, strip_prefix("model.", weights), dtype, shard_bytes)
+        architecture.save_for_transformers(folder)
+        _write_shards(folder, as_stored(architecture, weights, dtype), shard_bytes)
 
 
-def _write_shards(folder: Path, weights: TensorSource, dtype: torch.dtype, shard_bytes: int) -> None:
-    sizes = {name: _spec(weights, name, dtype).nbytes for name in weights.shapes}
-    shards: list[list[str]] = [[]]
-    for name, size in sizes.items():
-        if shards[-1] and sum(sizes[other] for other in shards[-1]) + size > shard_bytes:
-            shards.append([])
-        shards[-1].append(name)
+def as_stored(architecture: Architecture, weights: TensorSource, dtype: torch.dtype) -> LazySource:
+    """Return the model's part of a network's `weights` as its files hold them, with the dtype for each."""
+    model, own = stock_model(architecture, dtype), strip_prefix("model.", weights)
+    kept, computed = kept_dtypes(model, dtype), computed_weights(model)
+    tensors = {
+        name: lazy_tensor(own, name, kept.get(name, dtype)) for name in own.shapes if name not in computed
+    }
+    return to_stored_layout(model, tensors, architecture.layout.conversions)
+
+
+def _write_shards(folder: Path, weights: LazySource, shard_bytes: int) -> None:
+    specs = {name: TensorSpec(shape, weights.dtypes[name]) for name, shape in weights.shapes.items()}
+    shards: list[dict[str, TensorSpec]] = [{}]
+    filled = 0
+    for name, spec in specs.items():
+        if shards[-1] and filled + spec.nbytes > shard_bytes:
+            shards.append({})
+            filled = 0
+        shards[-1][name] = spec
+        filled += spec.nbytes
     if len(shards) == 1:
-        write_tensors(folder / "model.safetensors", weights, shards[0], dtype)
+        write_safetensors(folder / "model.safetensors", specs, partial(read_whole, weights))
         return
     weight_map: dict[str, str] = {}
-    for number, names in enumerate(shards, 1):
+    for number, shard in enumerate(shards, 1):
         file_name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        write_tensors(folder / file_name, weights, names, dtype)
-        weight_map.update(dict.fromkeys(names, file_name))
-    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+        write_safetensors(folder / file_name, shard, partial(read_whole, weights))
+        weight_map.update(dict.fromkeys(shard, file_name))
+    index = {
+        "metadata": {"total_size": sum(spec.nbytes for spec in specs.values())},
+        "weight_map": weight_map,
+    }
     atomic.write_json(folder / "model.safetensors.index.json", index)
 
 
 def write_tensors(path: Path, weights: TensorSource, names: list[str], dtype: torch.dtype) -> None:
     """Write the named tensors to one safetensors file, converted to `dtype`."""
-    specs = {name: _spec(weights, name, dtype) for name in names}
-    write_safetensors(path, specs, lambda name: read_whole(weights, name))
-
-
-def _spec(weights: TensorSource, name: str, dtype: torch.dtype) -> TensorSpec:
-    """Rotary frequencies stay in fp32, since positions would multiply their rounding error."""
-    return TensorSpec(weights.shapes[name], torch.float32 if name.endswith("inv_freq") else dtype)
+    specs = {name: TensorSpec(weights.shapes[name], dtype) for name in names}
+    write_safetensors(path, specs, partial(read_whole, weights))

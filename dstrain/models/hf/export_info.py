@@ -29,6 +29,8 @@ class DiffusionInfo(BaseModel):
     """The tokens that end a response, if that is known."""
     end_text: str | None = None
     """Plain text with which the chat template ends a response."""
+    prefills_reply: bool = True
+    """Whether a prompt includes what the template writes before a plain answer, such as an empty thought."""
 
 
 class ExportInfo(BaseModel):
@@ -53,7 +55,7 @@ class ExportInfo(BaseModel):
     diffusion: DiffusionInfo | None = None
     """For a diffusion model. Version 1 lacks it."""
     resized: dict[str, int] = {}
-    """For an adapter: the sizes in its base model's config that training raised. Version 1 lacks it."""
+    """For an adapter: the sizes in its base model's config that training changed. Version 1 lacks it."""
 
 
 def read_export_info(folder: Path) -> ExportInfo | None:

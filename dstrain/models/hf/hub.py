@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +17,18 @@ _WEIGHTS = (["model*.safetensors"], ["pytorch_model*.bin"])
 _IN_SUBFOLDERS = ["*/*"]
 _DSTRAIN_FILES = ["dstrain*"]
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _ADAPTER_FILES = ["adapter_model.*"]
+GENERATION_FILE = "generation_config.json"
+_USUAL_FILES = (
+    *("config.json", GENERATION_FILE, "chat_template.jinja", "chat_template.json"),
+    *(ADAPTER_CONFIG, *ADAPTER_WEIGHTS, "dstrain.json", "dstrain_heads.safetensors"),
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt"),
+    *("spiece.model", "sentencepiece.bpe.model", "tokenizer.model"),
+    *("tokenizer.json", "tokenizer_config.json"),  # last, since they mark a download as complete
+)
 
 
 class ModelName(NamedTuple):
@@ -90,7 +102,9 @@ def fetch_weights(name: str, revision: str | None = None) -> Path:
     name, revision = resolve_base_model(name, revision)
     path = Path(name).expanduser()
     for patterns in _WEIGHTS:
-        folder = path if path.is_dir() else _download(name, revision, [*patterns, "*.index.json"])
+        folder = (
+            path if path.is_dir() else _download(name, revision, [*patterns, "*.index.json", GENERATION_FILE])
+        )
         if any(folder.glob(patterns[0])):
             return folder
     raise UserError(
@@ -116,7 +130,9 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
             cached = Path(snapshot(local_files_only=True))
             if any(cached.glob(patterns[0])):
                 return cached
-        folder = snapshot()
+        if by_name := _lacks_listing(name, revision):
+            _download_by_name(name, revision, patterns)
+        folder = snapshot(local_files_only=by_name)
     except hub_errors.HFValidationError:
         raise UserError(f"The model folder {name} does not exist.{similar_path(name)}") from None
     except hub_errors.GatedRepoError:
@@ -134,3 +150,36 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
             f"Check the name and the network.{similar_path(name)} ({first_line(error)})"
         ) from None
     return Path(folder)
+
+
+def _is_absent(error: BaseException) -> bool:
+    """Whether the server lacks one file or listing, as opposed to the model, or to being out of reach."""
+    cause = error.__cause__ if isinstance(error, hub_errors.LocalEntryNotFoundError) else error
+    is_plain_404 = type(cause) is hub_errors.HfHubHTTPError and cause.response.status_code == 404
+    return is_plain_404 or isinstance(cause, hub_errors.RemoteEntryNotFoundError)
+
+
+def _lacks_listing(name: str, revision: str | None) -> bool:
+    """Whether the server lists no files. `snapshot_download` hides that once any file is in the cache."""
+    api = huggingface_hub.HfApi()
+    try:
+        commit = api.model_info(name, revision=revision).sha  # without a network, a listing retries for long
+        api.list_repo_files(name, revision=commit)
+    except Exception as error:  # the download that follows reports every other failure
+        return _is_absent(error)
+    return False
+
+
+def _download_by_name(name: str, revision: str | None, patterns: list[str]) -> None:
+    """Fill the cache from a mirror that lists no files, with the usual ones that match `patterns`."""
+    files = [file for file in _USUAL_FILES if any(fnmatch(file, pattern) for pattern in patterns)]
+    for file in files:
+        try:
+            path = Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
+        except (hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError) as error:
+            if _is_absent(error):
+                continue
+            raise
+        if file.endswith(".index.json"):  # the loop goes on to its shards
+            shards = set(read_json(path).get("weight_map", {}).values()) - set(files)
+            files += sorted(shard for shard in shards if fnmatch(shard, patterns[0]))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import yaml
 
+from dstrain.models.hf.architecture import load_architecture
 from dstrain.models.hf.export_info import ExportInfo
 from dstrain.models.hf.hub import is_adapter, read_adapter_config
 
@@ -15,6 +16,7 @@ _WITH_THE_SCRIPT = [
     f'```sh\npython PATH/{SAMPLE_SCRIPT} "A prompt" --max-new-tokens 16\n```',
     "An adapter also needs peft, and a base model that loads without remote code.",
 ]
+_TEXT_ONLY = "It is only the text model of its multimodal base, and reads no pictures or sound."
 
 
 def model_card(folder: Path, family: str, info: ExportInfo) -> str:
@@ -39,11 +41,12 @@ def model_card(folder: Path, family: str, info: ExportInfo) -> str:
         f"---\n{yaml.safe_dump(header)}---",
         f"# A {what} {'merged' if info.merged_from else 'trained'} with dstrain",
         "The licences of its base model and of its data may apply to it.",
+        *([_TEXT_ONLY] if kind == "whole" and "text_model_of" in facts else []),
         "## How it was made",
         _fenced("yaml", yaml.safe_dump(facts, sort_keys=False, allow_unicode=True)),
         "## How to load it",
         _fenced("python", 'import dstrain\n\nmodel = dstrain.load("PATH")\nmodel.generate(["A prompt"])\n'),
-        *(_WITH_THE_SCRIPT if (folder / SAMPLE_SCRIPT).exists() else _without_dstrain(kind, family)),
+        *(_WITH_THE_SCRIPT if (folder / SAMPLE_SCRIPT).exists() else _without_dstrain(folder, family, info)),
     ]
     return "\n\n".join(sections) + "\n"
 
@@ -65,17 +68,26 @@ def export_kind(folder: Path) -> str:
     return "bottleneck" if "bottleneck" in read_adapter_config(folder) else "lora"
 
 
-def _without_dstrain(kind: str, family: str) -> list[str]:
+def _without_dstrain(folder: Path, family: str, info: ExportInfo) -> list[str]:
     """Return the card's paragraphs on loading the export with transformers or peft alone."""
+    kind = export_kind(folder)
     if kind == "bottleneck":
         return ["Neither transformers nor peft has bottleneck adapters, so only dstrain loads it."]
     auto = "AutoModelFor" + {"masked": "MaskedLM", "causal": "CausalLM", "seq2seq": "Seq2SeqLM"}[family]
-    code = f"from transformers import {auto}, AutoTokenizer\n\n"
+    if kind == "lora" and (whole := load_architecture(str(folder)).multimodal):
+        auto = whole.auto_class
+    sets_stops = kind == "lora" and family != "masked"
+    code = f"from transformers import {auto}, AutoTokenizer{', GenerationConfig' * sets_stops}\n\n"
     code += 'tokenizer = AutoTokenizer.from_pretrained("PATH")\n'
     if kind == "lora":
         code = f"from peft import PeftConfig, PeftModel\n{code}"
         code += 'base = PeftConfig.from_pretrained("PATH").base_model_name_or_path\n'
-        code += f'model = PeftModel.from_pretrained({auto}.from_pretrained(base), "PATH")\n'
+        code += f"model = {auto}.from_pretrained(base)\n"
+        if rows := info.resized.get("vocab_size"):
+            code += f"model.resize_token_embeddings({rows})\n"
+        if sets_stops:  # peft would keep the base model's
+            code += 'model.generation_config = GenerationConfig.from_pretrained("PATH")\n'
+        code += 'model = PeftModel.from_pretrained(model, "PATH")\n'
     else:
         code += f'model = {auto}.from_pretrained("PATH")\n'
     limit = ", which gives a masked LM but no decoder that writes with it" if family == "masked" else ""

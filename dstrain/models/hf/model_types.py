@@ -1,7 +1,8 @@
 """The table of model types: all that dstrain knows about one `config.model_type`, in one row.
 
-A causal or seq2seq type without a row still trains, on the plain path: padded batches and whole logits.
-A masked LM needs a row. The tests compare every row with transformers' own forward pass.
+A causal or seq2seq type whose row names no family, or that has no row, still trains, on the plain path:
+padded batches and whole logits. A masked LM needs a row. The tests compare every row with transformers' own
+forward pass.
 """
 
 from collections.abc import Callable, Mapping
@@ -11,7 +12,14 @@ from typing import Any, Literal
 import torch.nn.functional as F
 from torch import Tensor
 
-from dstrain.models.encoder_steps import DebertaSteps, ElectraSteps, EncoderSteps, EsmSteps, ModernBertSteps
+from dstrain.models.encoder_steps import (
+    DebertaSteps,
+    ElectraSteps,
+    EncoderSteps,
+    EsmSteps,
+    ModernBertSteps,
+    RotarySteps,
+)
 
 Family = Literal["masked", "causal", "seq2seq"]
 
@@ -59,6 +67,20 @@ class ModelType:
     """Masked LMs: the matrix and the bias that give the logits, where no one module holds both."""
     unused_modules: tuple[str, ...] = ()
     """Masked LMs: the paths from the backbone to modules that the logits do not need, which stay frozen."""
+    obstacle: Callable[[Any], str | None] = lambda config: None
+    """Why a model with this config must take the plain path, though others of its type are packed."""
+    refusal: Callable[[Any], str | None] = lambda config: None
+    """Why a model with this config cannot be trained to predict the next token at all."""
+    head_path: str | None = None
+    """The path to the linear layer that gives the logits, where `get_output_embeddings` returns another."""
+    caches: bool = True
+    """Generation can use a KV cache."""
+    needs_fp32: bool = False
+    """The forward pass fails unless some of the trained weights are in fp32."""
+    pads: bool = True
+    """Plain path: padding and other examples leave an example's logits unchanged. If not, each runs alone."""
+    experts_per_token: Callable[[Any], int] = lambda model: getattr(model, "num_experts_per_tok", 0)
+    """Mixtures of experts: how many a token chooses, for the load-balancing loss. With 0 there is no loss."""
 
 
 def _deberta_head(model: Any, hidden: Tensor) -> Tensor:
@@ -66,7 +88,34 @@ def _deberta_head(model: Any, hidden: Tensor) -> Tensor:
     return head.LayerNorm(head.transform_act_fn(head.dense(hidden)))
 
 
+def _window_in_mask(config: Any) -> str | None:
+    """For a type that does not tell its attention function of its sliding window."""
+    kinds, window = getattr(config, "layer_types", ["sliding_attention"]), config.sliding_window
+    has_window = "sliding_attention" in kinds and window and window < config.max_position_embeddings
+    return "its sliding window is only in its attention mask" if has_window else None
+
+
+_SEES_AHEAD = "it attends in both directions, so it would see the tokens that it is to predict"
 _CAUSAL = ModelType("causal")
+# These heads have no bias, so to scale their input is to scale their logits.
+_COHERE = ModelType("causal", lambda model, hidden: hidden * model.config.logit_scale)
+_GRANITE = ModelType("causal", lambda model, hidden: hidden / model.config.logits_scaling)
+
+_LIKE_LLAMA = """
+    apertus apertus1p5_text arcee biogpt bitnet codegen cwm ernie4_5 exaone4 gemma gemma2 gemma3_text
+    gemma4_unified_text glm glm4 gpt2 gpt_bigcode gptj helium hunyuan_v1_dense jais2 llama ministral
+    ministral3 mistral nanochat olmo olmo2 olmo3 opt persimmon phi phi3 qwen2 qwen3 seed_oss smollm3
+    starcoder2 vaultgemma youtu
+"""
+_LIKE_MIXTRAL = """
+    afmoe aria_text axk1 beam deepseek_v2 deepseek_v3 dots1 ergo ernie4_5_moe exaone_moe flex_olmo flint
+    glm4_moe glm4_moe_lite gpt_oss hunyuan_v1_moe hy_v3 kolibri1 laguna longcat_flash mellum mimo_v2_flash
+    minicpm5_moe minimax_m2 mixtral olmoe qwen3_moe solar_open
+"""
+_BERT = ModelType(
+    "masked", lambda model, hidden: model.cls.predictions.transform(hidden), residual_in_attention=True
+)
+_ROTARY = ModelType("masked", layers="layers", steps=RotarySteps, lora_targets=("q_proj", "v_proj"))
 _ROBERTA = ModelType(
     "masked",
     head=lambda model, hidden: model.lm_head.layer_norm(F.gelu(model.lm_head.dense(hidden))),
@@ -75,10 +124,9 @@ _ROBERTA = ModelType(
 )
 
 MODEL_TYPES = {
-    "bert": ModelType(
-        "masked", lambda model, hidden: model.cls.predictions.transform(hidden), residual_in_attention=True
-    ),
+    "bert": _BERT,
     "camembert": replace(_ROBERTA, lora_targets=("query", "value")),
+    "data2vec-text": replace(_ROBERTA, lora_targets=("query", "value")),
     "deberta-v2": ModelType(  # and v3
         "masked",
         head=_deberta_head,
@@ -108,6 +156,7 @@ MODEL_TYPES = {
         steps=ElectraSteps,
         residual_in_attention=True,
     ),
+    "ernie": replace(_BERT, lora_targets=("query", "value")),
     "esm": replace(
         _ROBERTA,
         final_norm="encoder.emb_layer_norm_after",
@@ -116,6 +165,9 @@ MODEL_TYPES = {
         unused_modules=("contact_head",),
         lora_targets=("query", "value"),
     ),
+    "eurobert": replace(_ROTARY, final_norm="norm"),
+    "gte": replace(_ROTARY, head=_ROBERTA.head),
+    "jina_embeddings_v3": replace(_ROTARY, head=_ROBERTA.head),
     "modernbert": ModelType(
         "masked",
         head=lambda model, hidden: model.head(hidden),
@@ -124,15 +176,24 @@ MODEL_TYPES = {
         steps=ModernBertSteps,
         lora_targets=("Wqkv",),
     ),
+    "nomic_bert": replace(_ROTARY, head=_BERT.head),
     "roberta": _ROBERTA,
+    "roberta-prelayernorm": replace(_ROBERTA, final_norm="LayerNorm", lora_targets=("query", "value")),
     "xlm-roberta": _ROBERTA,
     "xlm-roberta-xl": replace(_ROBERTA, final_norm="encoder.LayerNorm", lora_targets=("query", "value")),
-    # These heads have no bias, so to scale their input is to scale their logits.
-    "cohere": ModelType("causal", lambda model, hidden: hidden * model.config.logit_scale),
-    "granite": ModelType("causal", lambda model, hidden: hidden / model.config.logits_scaling),
+    **dict.fromkeys([*_LIKE_LLAMA.split(), *_LIKE_MIXTRAL.split()], _CAUSAL),
+    **dict.fromkeys(["cohere", "cohere2", "cohere2_moe"], _COHERE),
+    **dict.fromkeys(["granite", "granite_swa", "minicpm3"], _GRANITE),
+    **dict.fromkeys(["granitemoe", "granitemoe_swa", "granitemoeshared"], _GRANITE),
+    **dict.fromkeys(["phimoe", "qwen2_moe"], ModelType("causal", obstacle=_window_in_mask)),
+    "gemma4_text": ModelType(
+        "causal",
+        obstacle=lambda config: (
+            "each of its layers has embeddings of its own" if config.hidden_size_per_layer_input else None
+        ),
+    ),
+    "hyperclovax": ModelType("causal", lambda model, hidden: hidden * model.config.logits_scaling),
     "gpt_neox": ModelType("causal", weight_names={"lm_head.": "embed_out."}),
-    **dict.fromkeys(["gemma", "gemma2", "gemma3_text", "gpt2", "llama", "mistral", "olmo2", "opt"], _CAUSAL),
-    **dict.fromkeys(["phi", "phi3", "qwen2", "qwen3", "smollm3", "starcoder2"], _CAUSAL),
     "mt5": ModelType("seq2seq", stores_untied_head=lambda config: True),
     "t5": ModelType(
         "seq2seq",
@@ -140,12 +201,36 @@ MODEL_TYPES = {
             hidden * model.model_dim**-0.5 if model.config.scale_decoder_outputs else hidden
         ),
     ),
+    # On the plain path.
+    "bert-generation": ModelType(refusal=lambda config: None if config.is_decoder else _SEES_AHEAD),
+    "blt": ModelType(caches=False),
+    "cpmant": ModelType(refusal=lambda config: _SEES_AHEAD),
+    "doge": ModelType(pads=False, experts_per_token=lambda model: 0),
+    "fsmt": ModelType(head_path="model.decoder.output_projection"),
+    "inkling2_loop_text": ModelType(needs_fp32=True),
+    "nllb-moe": ModelType(pads=False, experts_per_token=lambda model: 2),
+    "prophetnet": ModelType(caches=False, pads=False),
+    "reformer": ModelType(
+        refusal=lambda config: "it trains only on fixed lengths, and runs a backward pass of its own"
+    ),
+    "switch_transformers": ModelType(experts_per_token=lambda model: 1),
+    "xlnet": ModelType(refusal=lambda config: _SEES_AHEAD),
 }
 
 
 def model_type_of(config: Any) -> ModelType:
     """The row for a transformers config, or the defaults."""
     return MODEL_TYPES.get(config.model_type, ModelType())
+
+
+def size_of(config: Any, key: str) -> int:
+    """Return a size such as `hidden_size`, or 0. If it differs among the layers or the parts, the largest."""
+    if getattr(config, "is_heterogeneous", False):
+        return max(size_of(layer, key) for layer in config.per_layer_config)
+    parts = [getattr(config, name, None) for name in config.sub_configs]
+    if not config.sub_configs or hasattr(config, key):
+        return getattr(config, key, None) or 0
+    return max((size_of(part, key) for part in parts if part is not None), default=0)
 
 
 def has_position_table(config: Any) -> bool:

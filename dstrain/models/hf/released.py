@@ -8,7 +8,6 @@ import logging
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from dstrain.models.hf import llada
 from dstrain.models.hf.export_info import EXPORT_INFO, DiffusionInfo
 from dstrain.models.hf.hub import read_json
 from dstrain.models.hf.tokenizer_files import TokenizerFiles
+from dstrain.models.hf.warning import warn_once
 
 log = logging.getLogger(__name__)
 
@@ -77,17 +77,12 @@ def _a2d_block_size(checkpoint: Checkpoint) -> int | None:
     """dllm records the objective only in a model's name, or in the path of a run's output."""
     objective = checkpoint.hint("bd3lm|mdlm")
     if objective is None:
-        _warn_once(
+        warn_once(
+            log,
             f"{checkpoint.name} does not say whether it was trained in blocks, so it gets full attention. "
-            'To state it, add "block_size" to its config.json: the size for bd3lm, or null for mdlm.'
+            'To state it, add "block_size" to its config.json: the size for bd3lm, or null for mdlm.',
         )
     return 32 if objective == "bd3lm" else None
-
-
-@cache
-def _warn_once(message: str) -> None:
-    """A command reads a model's config several times."""
-    log.warning(message)
 
 
 def _a2d(stock_type: str, end_of_turn: KnownToken, mask_id: int | None = None) -> Release:

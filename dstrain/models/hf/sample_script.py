@@ -8,6 +8,7 @@ A model with a length head writes exactly that many tokens.
 
 import argparse
 import json
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +37,11 @@ def load(export: dict[str, Any]) -> tuple[Any, torch.Tensor]:
         import peft
 
         if rows := export["resized"].get("vocab_size"):
+            old = model.config.vocab_size
             model.resize_token_embeddings(rows, mean_resizing=False)
-            table = model.get_input_embeddings().weight.data
-            table[-1] = table[:-1].mean(0)
+            for module in (model.get_input_embeddings(), model.get_output_embeddings()):
+                for table in module.parameters():
+                    table.data[old:] = table.data[:old].mean(0)
         if not is_encoder:
             offset = load_file(FOLDER / "dstrain_heads.safetensors")["heads.mask_offset.weight"].float()
         model = peft.PeftModel.from_pretrained(model, str(FOLDER)).merge_and_unload()
@@ -61,6 +64,8 @@ def logits_of(model: Any, offset: torch.Tensor, ids: torch.Tensor, about: dict[s
     embeddings = table(ids) + (ids == about["mask_token_id"])[:, None] * offset * getattr(
         table, "embed_scale", 1
     )
+    if config.model_type == "esm":  # given embeddings, it would skip its positions and its token dropout
+        embeddings = model.esm.embeddings(ids[None])[0]
     logits = model(
         inputs_embeds=embeddings[None],
         attention_mask={"full_attention": full, "sliding_attention": sliding} if mixed else sliding,
@@ -76,11 +81,10 @@ def sample(prompt: str, new_tokens: int) -> str:
     about, (model, offset) = export["diffusion"], load(export)
     tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER)
     mask, size, has_head = about["mask_token_id"], about["block_size"], about["objective"] == "length_head"
-    if tokenizer.chat_template and not has_head:
-        turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": "RESPONSE"}]
-        text = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("RESPONSE")[
-            0
-        ]  # as in training
+    closing = ""
+    if tokenizer.chat_template and not has_head:  # as in training
+        turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": "ZqAqz"}]
+        text, _, closing = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("ZqAqz")
         given = tokenizer(text.rstrip(" "), add_special_tokens=False).input_ids
     else:
         given = tokenizer(prompt).input_ids[: None if prompt and export["method"]["separator"] else -1]
@@ -91,7 +95,7 @@ def sample(prompt: str, new_tokens: int) -> str:
         list(range(len(given), len(given) + new_tokens)),
     )
     positions = getattr(model.config, "max_position_embeddings", len(ids))
-    if "roberta" in model.config.model_type or model.config.model_type == "camembert":
+    if "roberta" in model.config.model_type or model.config.model_type in ("camembert", "esm"):
         positions -= model.config.pad_token_id + 1  # their positions start after the padding token's
     if len(ids) > positions:
         raise SystemExit(
@@ -102,8 +106,13 @@ def sample(prompt: str, new_tokens: int) -> str:
         *tokenizer.all_special_ids,
         *(i for i, t in tokenizer.added_tokens_decoder.items() if t.special),
     }
-    usable = {*export["kept_ids"], *given} if export["kept_ids"] else set(range(len(tokenizer)))
-    allowed = torch.tensor(sorted(usable - special | set(ends)))
+    rows = model.config.vocab_size
+    usable = {*export["kept_ids"], *given} if export["kept_ids"] else set(range(min(len(tokenizer), rows)))
+    # A template may close a response with other special tokens before the one that ends it.
+    closers = takewhile(
+        lambda token: token not in ends, tokenizer(closing, add_special_tokens=False).input_ids
+    )
+    allowed = torch.tensor(sorted(usable - special | {*ends, *closers}))
 
     written: list[int] = []
     while waiting and not set(written) & set(ends):
@@ -115,7 +124,7 @@ def sample(prompt: str, new_tokens: int) -> str:
         waiting.remove(places[surest])
         written = ids[len(given) : waiting[0] if waiting else len(given) + new_tokens].tolist()
     length = next((index for index, token in enumerate(written) if token in ends), len(written))
-    text = tokenizer.decode(written[:length], clean_up_tokenization_spaces=False)
+    text = tokenizer.decode(written[:length], skip_special_tokens=True, clean_up_tokenization_spaces=False)
     text = text.replace(" ", "") if model.config.model_type == "esm" else text
     return (text.partition(about["end_text"])[0] if about["end_text"] else text).strip()
 

@@ -10,6 +10,15 @@ from dstrain.models.hf.hub import read_json
 
 AS_SAVED = "dstrain_load_as_saved"
 """A tokenizer setting. For types such as Qwen2, transformers would rebuild any tokenizer as that type's."""
+_VOCABULARIES = (
+    "tokenizer.json",
+    "tokenizer.*.json",
+    "*vocab*",
+    "*.model*",
+    "*.spm",
+    "*tiktoken*",
+    "tekken.json",
+)
 
 
 class TokenizerFiles:
@@ -27,7 +36,14 @@ class TokenizerFiles:
             self._folder, config=config, tokenizer_type="qwen2" if is_dream else None, trust_remote_code=False
         )
         stock.init_kwargs.pop("auto_map", None)  # or a saved copy would name code that it lacks
+        if not stock.chat_template:  # a multimodal model's processor may hold it
+            stock.chat_template = self._read("chat_template.json").get("chat_template")
         return stock
+
+    @property
+    def has_vocabulary(self) -> bool:
+        """Whether any file holds a vocabulary. `tokenizer_config.json` alone has none."""
+        return any(any(self._folder.glob(pattern)) for pattern in _VOCABULARIES)
 
     @property
     def chat_template(self) -> str:

@@ -1,12 +1,13 @@
 """Read a model folder's weight files (safetensors or PyTorch's, whole or sharded) a slice at a time."""
 
 import json
-import math
+import logging
 import pickle
 import zipfile
 from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Any
 
 import torch
 import xxhash
@@ -14,55 +15,109 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from dstrain.errors import UserError, first_line
+from dstrain.models.hf.config_file import read_config
 from dstrain.models.hf.hub import fetch_weights, read_json
 from dstrain.models.hf.llada import llama_weight_name
+from dstrain.models.hf.multimodal import Multimodal
+from dstrain.models.hf.quantised import Dequantised, quantisation_of
+from dstrain.models.hf.warning import warn_once
 from dstrain.storage.reader import SafetensorsFile
-from dstrain.storage.tensors import Overlay, Renamed, TensorSource, read_by_rows
+from dstrain.storage.tensors import Overlay, Renamed, TensorSource, read_by_rows, sample_of
 
-_SAMPLED_ELEMENTS = 1024
+log = logging.getLogger(__name__)
+
+_WHOLE_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 class WeightFiles:
     """A `TensorSource` over weight files, under the files' own names or what `rename` makes of them."""
 
+    multimodal: Multimodal | None = None
+    """The model that the files hold, if they hold more than a text model."""
+
     def __init__(self, paths: list[Path], rename: Callable[[str], str] | None = None) -> None:
         files = Overlay(*map(_open, reversed(paths)))
         self._files = Renamed(files, {rename(name): name for name in files.shapes}) if rename else files
+        self._readable: TensorSource = self._files
         self.shapes = self._files.shapes
 
+    def dequantise(self, settings: Mapping[str, Any], model_name: str) -> None:
+        """From now on, give quantised weights as plain ones. `settings` is the `quantization_config`."""
+        dequantised = Dequantised(self._files, settings, model_name)
+        self._readable, self.shapes = dequantised, dequantised.shapes
+
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        return self._files.read(name, start, stop)
+        return self._readable.read(name, start, stop)
 
     def sample(self, name: str) -> Tensor:
         """Read a little from a tensor's start, middle and end: enough to tell two trained ones apart."""
-        size = math.prod(self.shapes[name])
-        length = min(size, _SAMPLED_ELEMENTS)
-        starts = (0, (size - length) // 2, size - length)
-        return torch.cat([self.read(name, start, start + length) for start in starts]).float()
+        return sample_of(self, name)
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of every tensor's name, shape and `sample`. It ignores how they are split into files."""
+        """A hash of every stored tensor's name, shape and sample. It ignores which file holds which."""
         digest = xxhash.xxh3_128()
-        for name, shape in sorted(self.shapes.items()):
-            digest.update(f"{name}{shape}".encode() + self.sample(name).numpy().tobytes())
+        for name, shape in sorted(self._files.shapes.items()):
+            digest.update(f"{name}{shape}".encode() + sample_of(self._files, name).numpy().tobytes())
         return digest.hexdigest()
 
 
 def open_weights(model: str | Path, revision: str | None = None) -> WeightFiles:
-    """Open the weights of a local or Hub model, without reading them. An adapter gives its base model's."""
+    """Open the weights of a local or Hub model, without reading them. An adapter gives its base model's.
+
+    Weights in FP8 or MXFP4 are dequantised as they are read.
+    """
     folder = fetch_weights(str(model), revision)
-    is_llada = read_json(folder / "config.json").get("model_type") == "llada"
-    return WeightFiles(_weight_paths(folder), llama_weight_name if is_llada else None)
+    config = read_json(folder / "config.json")
+    paths = _weight_paths(folder)
+    files = WeightFiles(paths, llama_weight_name if config.get("model_type") == "llada" else None)
+    _warn_of_other_weights(folder, paths, str(model))
+    files.dequantise(quantisation_of(config, str(model)), str(model))
+    if "text_config" in config or "vision_config" in config:
+        files.multimodal = Multimodal.of(read_config(str(model), folder))
+    return files
 
 
 def _weight_paths(folder: Path) -> list[Path]:
-    for name in ("model.safetensors", "pytorch_model.bin"):
+    """Choose among a folder's weight files as transformers does."""
+    for name in _WHOLE_FILES:
         if (folder / name).is_file():
             return [folder / name]
         if (index := folder / f"{name}.index.json").is_file():
             return [folder / shard for shard in _listed_shards(index)]
     raise UserError(f"{folder} has shards of weights, but not the index.json file that lists them.")
+
+
+def _warn_of_other_weights(folder: Path, used: list[Path], model_name: str) -> None:
+    """Warn of weights beside the `used` ones, as a second save leaves them, unless they are the same."""
+    for pattern in (*_WHOLE_FILES, "model?*.safetensors", "pytorch_model-*.bin", "adapter_model.*"):
+        others = sorted(set(folder.glob(pattern)) - set(used))
+        if others and (pattern.startswith("adapter") or _differ(used, others)):
+            warn_once(
+                log,
+                f"{model_name} holds two different sets of weights: {_named(used)}, which is used, and "
+                f"{_named(others)}, which is not. Move the set that you do not want out of the folder.",
+            )
+
+
+def _differ(used: list[Path], others: list[Path]) -> bool:
+    """Whether two sets of files disagree, by more than rounding, on the tensors that both hold."""
+    if any(path.suffix == ".bin" and not zipfile.is_zipfile(path) for path in others):
+        return False  # a stub of Git LFS, or so old that it would have to be read whole
+    try:
+        ours, theirs = WeightFiles(used), WeightFiles(others)
+    except UserError:  # they are no weights
+        return False
+    return any(
+        ours.shapes[name] != shape
+        or not torch.allclose(ours.sample(name), theirs.sample(name), rtol=2**-7, atol=1e-7, equal_nan=True)
+        for name, shape in theirs.shapes.items()
+        if name in ours.shapes
+    )
+
+
+def _named(paths: list[Path]) -> str:
+    return paths[0].name + (f" with {len(paths) - 1} more" if len(paths) > 1 else "")
 
 
 def _listed_shards(index: Path) -> list[str]:

@@ -9,8 +9,8 @@ from torch import nn
 
 from dstrain.errors import UserError
 from dstrain.models.hf.model_types import model_type_of
-from dstrain.models.hf.weight_files import WeightFiles
 from dstrain.models.meta_device import parameter_aliases, set_parameter
+from dstrain.storage.tensors import TensorSource, sample_of
 
 log = logging.getLogger(__name__)
 
@@ -19,18 +19,22 @@ _DISCRIMINATOR_HEADS = ("discriminator_predictions.", "mask_predictions.")
 """The heads that detect replaced tokens: ELECTRA's and DeBERTa-v3's."""
 
 
-def match_weights(model: Any, files: WeightFiles, model_name: str) -> dict[str, str]:
-    """Map each name of a model's parameters and saved buffers to its name in `files`.
+def match_weights(model: Any, files: TensorSource, model_name: str, stored_rows: int) -> dict[str, str]:
+    """Map each name of a model's parameters and saved buffers to its name in `files`, which are converted.
 
     `model` is on the meta device. Weights that its config ties, but that the files hold with different
     values, are untied in it. A missing parameter or a wrong shape is an error, and an unused tensor is a
-    warning.
+    warning. The files have rows for `stored_rows` tokens, and the model may have more.
     """
     stored = {name: key for name in model.state_dict() if (key := _stored_name(name, model, files))}
     discriminator = {key for key in files.shapes if key.startswith(_DISCRIMINATOR_HEADS)}
     _report_extras(set(files.shapes) - set(stored.values()) - discriminator, model, model_name)
     for name, key in stored.items():
-        _check_shape(tuple(_tensor(model, name).shape), files, key, model_name)
+        shape = tuple(_tensor(model, name).shape)
+        if files.shapes[key] != tuple(
+            stored_rows if size == model.config.vocab_size else size for size in shape
+        ):
+            _check_shape(shape, files, key, model_name)
 
     missing = []
     for aliases in parameter_aliases(model).values():
@@ -38,11 +42,14 @@ def match_weights(model: Any, files: WeightFiles, model_name: str) -> dict[str, 
             set(aliases) & set(stored), key=lambda name: (name in model.all_tied_weights_keys, name)
         )
         if not present:
-            missing.append(aliases[0])
+            if aliases[0] not in computed_weights(model):
+                missing.append(aliases[0])
             continue
         leader = stored[present[0]]
         for name in aliases:
-            if name in present[1:] and not torch.equal(files.sample(stored[name]), files.sample(leader)):
+            if name in present[1:] and not torch.equal(
+                sample_of(files, stored[name]), sample_of(files, leader)
+            ):
                 set_parameter(model, name, nn.Parameter(torch.empty_like(model.get_parameter(name))))
             else:
                 stored[name] = leader
@@ -56,12 +63,17 @@ def match_weights(model: Any, files: WeightFiles, model_name: str) -> dict[str, 
     return stored
 
 
+def computed_weights(model: Any) -> set[str]:
+    """Name the parameters that transformers computes and never saves, such as Marian's sinusoids."""
+    return set(model._keys_to_ignore_on_save or ())
+
+
 def _tensor(model: nn.Module, name: str) -> torch.Tensor:
     owner, _, attribute = name.rpartition(".")
     return getattr(model.get_submodule(owner), attribute)
 
 
-def _stored_name(name: str, model: Any, files: WeightFiles) -> str | None:
+def _stored_name(name: str, model: Any, files: TensorSource) -> str | None:
     """Return the name under which the files hold a weight, or None if they lack it.
 
     Older files call a norm's weights gamma and beta, and some leave out the backbone's prefix.
@@ -77,7 +89,7 @@ def _stored_name(name: str, model: Any, files: WeightFiles) -> str | None:
     return next((spelling for spelling in spellings if spelling in files.shapes), None)
 
 
-def _check_shape(expected: tuple[int, ...], files: WeightFiles, key: str, model_name: str) -> None:
+def _check_shape(expected: tuple[int, ...], files: TensorSource, key: str, model_name: str) -> None:
     if files.shapes[key] != expected:
         raise UserError(
             f"The weights of {model_name} do not fit its config.json: "
@@ -87,11 +99,6 @@ def _check_shape(expected: tuple[int, ...], files: WeightFiles, key: str, model_
 
 def _explain_missing(missing: list[str], backbone: str, model_name: str, is_discriminator: bool) -> str:
     listed = _listed(missing)
-    if all(".experts." in name or ".gate." in name for name in missing):
-        return (
-            f"{model_name} stores its experts one by one, and dstrain cannot join them as transformers "
-            "does. Load it there, and save it with save_pretrained(..., save_original_format=False)."
-        )
     if any(name.startswith(f"{backbone}.") for name in missing):
         return f"The weights of {model_name} are not complete: they lack {listed}."
     if is_discriminator:

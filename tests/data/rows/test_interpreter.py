@@ -87,8 +87,7 @@ def test_generation_needs_no_response(row):
 @pytest.mark.parametrize(
     ("messages", "cause"),
     [
-        ([USER, {"role": "tool", "content": "7"}, ASSISTANT], "the role 'tool'"),
-        ([USER, {"role": "assistant", "content": "", "tool_calls": [{}]}], "calls a tool"),
+        ([USER, {"role": "narrator", "content": "7"}, ASSISTANT], "the role 'narrator'"),
         ([{"role": "user", "content": [{"type": "image"}]}, ASSISTANT], "type 'image'"),
         ([USER, {"role": "assistant"}], "must have a role and a content"),
         ([ASSISTANT], "no user turn"),
@@ -108,7 +107,7 @@ def test_bad_conversations(messages, cause):
         ({"prompt": "Q", "Prompt": "x", "response": "A"}, "columns.prompt", "prompt"),
         ({"prompt": "x", "response": "y", "messages": [USER, ASSISTANT]}, "columns.messages", "messages"),
         ({"prompt": "Q", "response": "A", "messages": []}, "columns.messages", "none"),
-        ({"prompt": "Q", "chosen": "A", "rejected": "y"}, "columns.response", "chosen"),
+        ({"prompt": "Q", "better": "A", "worse": "y"}, "columns.response", "better"),
         ({"article": "Q", "target": "A"}, "columns.prompt", "article"),
     ],
 )

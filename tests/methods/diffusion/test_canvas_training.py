@@ -18,9 +18,9 @@ from dstrain.methods.diffusion.noise import Noise, draw_views
 from dstrain.methods.diffusion.passes import Doubled
 from dstrain.methods.diffusion.settings import DiffusionSettings
 from dstrain.models.attention.packing import Packing
-from dstrain.models.hf.model_types import MODEL_TYPES, types_in
+from dstrain.models.hf.model_types import MODEL_TYPES
 from dstrain.training.spec import build_run_spec
-from tests import tiny
+from tests import tiny, tiny_lms
 from tests.launching import train_each, train_here
 from tests.methods.diffusion.identities import ROWS, AllMasked
 from tests.methods.diffusion.plain import Plain, step_loss
@@ -107,7 +107,7 @@ def test_a_run_resumes_across_ranks_and_micro_batch_sizes(configs, reference):
     assert_run_matches(config.output, reference("blocks and a canvas"))
 
 
-@pytest.mark.parametrize("kind", [*types_in("causal"), *types_in("masked")])
+@pytest.mark.parametrize("kind", [*tiny_lms.CAUSAL, *tiny.MASKED_TYPES])
 @torch.no_grad()
 def test_every_type_gives_the_plain_loss(diffusion, kind):
     for settings in ["canvas: 4", "block_size: 3"][: 1 + MODEL_TYPES[kind].replaceable_attention]:

@@ -50,6 +50,22 @@ def test_the_script_writes_what_dstrain_does(diffusion_config, tmp_path, kind, s
     assert by_script(export) == texts and any(texts)
 
 
+def test_the_script_gives_esm_1b_its_positions_and_token_dropout(make_config, tmp_path):
+    base = tiny.save_masked_model(tmp_path / "esm", "esm", position_embedding_type="absolute")
+    settings = [f"model.name={base}", "method.block_size=8", "train.steps=1"]
+    export = Path(train_here(make_config(tmp_path / "run", *settings)).model)
+    script, info = (
+        runpy.run_path(str(export / "sample.py")),
+        json.loads((export / "dstrain.json").read_text()),
+    )
+    model, offset = script["load"](info)
+    one_block = torch.tensor([0, 11, info["diffusion"]["mask_token_id"], 12])
+    logits = script["logits_of"](model, offset, one_block, info["diffusion"])
+    torch.testing.assert_close(logits, model(one_block[None]).logits[0])
+    with pytest.raises(SystemExit, match="the model has 64"):
+        script["sample"]("eins", 80)
+
+
 def test_an_export_describes_itself_and_its_script_needs_no_dstrain(diffusion_config, tmp_path):
     export = Path(
         train_here(diffusion_config("llama", "block_size: 3", "train.steps=1", output=tmp_path)).model

@@ -14,7 +14,8 @@ from dstrain.methods.base import Request
 from dstrain.methods.diffusion.method import Diffusion
 from dstrain.methods.diffusion.sampling.sample import Sample, plan_blocks
 from dstrain.methods.diffusion.sampling.writing import most_typical
-from dstrain.models.hf.model_types import MODEL_TYPES, types_in
+from dstrain.models.hf.model_types import MODEL_TYPES
+from tests import tiny, tiny_lms
 from tests.methods.diffusion.identities import ROWS
 from tests.methods.diffusion.plain import Plain
 
@@ -48,7 +49,7 @@ def favouring(model, token, by):
     return model
 
 
-@pytest.mark.parametrize("kind", [*types_in("causal"), *types_in("masked")])
+@pytest.mark.parametrize("kind", [*tiny_lms.CAUSAL, *tiny.MASKED_TYPES])
 def test_every_type_writes_as_a_plain_loop_does(diffusion, kind):
     for settings in ["canvas: 4", "block_size: 3"][: 1 + MODEL_TYPES[kind].replaceable_attention]:
         model = diffusion(kind, settings)

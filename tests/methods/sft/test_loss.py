@@ -10,9 +10,9 @@ from dstrain.errors import UserError
 from dstrain.methods.sft.neftune import add_noise
 from dstrain.models.attention.packing import Packing
 from dstrain.models.autoregressive import Frozen
-from dstrain.models.hf.model_types import types_in
+from dstrain.models.hf.warning import warn_once
 from tests import tiny
-from tests.tiny_lms import SEQ2SEQ, load_stock, stock_logits, stock_loss
+from tests.tiny_lms import CAUSAL, SEQ2SEQ, load_stock, stock_logits, stock_loss
 
 SHORT = [Example(**row) for row in tiny.make_rows(6)]
 LONG = [*SHORT[:2], Example(" ".join(["rot blau"] * 20), " ".join(["red blue"] * 18))]
@@ -34,7 +34,7 @@ def assert_same_loss_and_gradients(loss, network, expected, stock, tolerance=2e-
 
 
 @pytest.mark.parametrize("rows", [SHORT, LONG], ids=["in rows", "one by one"])
-@pytest.mark.parametrize("kind", [*types_in("causal"), "bloom", *SEQ2SEQ])
+@pytest.mark.parametrize("kind", [*CAUSAL, "bloom", *SEQ2SEQ])
 def test_loss_and_gradients_equal_those_of_unpacked_examples(sft, lm, kind, rows):
     prompt_weight = 0.0 if kind in SEQ2SEQ else 0.3
     method, network = sft(kind, prompt_weight=prompt_weight)
@@ -73,11 +73,13 @@ def test_nothing_is_quadratic_in_the_packed_tokens(sft, kind):
     assert max(sum(np.ravel(shape) > 2000) for shape in shapes) == 1
 
 
-def test_the_plain_path_says_so(sft, caplog):
+def test_the_plain_path_says_so_once(sft, caplog):
+    warn_once.cache_clear()
     sft("llama")
     assert "plain path" not in caplog.text
     sft("bloom")
-    assert "takes the plain path" in caplog.text
+    sft("bloom")
+    assert caplog.text.count("takes the plain path") == 1
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "bloom", "t5", "bart"])

@@ -208,20 +208,6 @@ def test_a_checkpoint_without_its_head_is_an_error(configure, tmp_path):
         train_here(configure("qwen2", f"model.name={folder}"))
 
 
-def test_experts_that_are_stored_one_by_one_need_saving_again(configure, lm, tmp_path):
-    with pytest.raises(UserError, match="save_original_format=False"):
-        train_here(configure("mixtral"))
-    load_stock(lm("mixtral")).save_pretrained(tmp_path, save_original_format=False)
-    tiny_lms.make_byte_tokenizer().save_pretrained(tmp_path)
-    assert train_here(configure("mixtral", f"model.name={tmp_path}")).model
-
-
-def test_a_multimodal_model_is_refused(configure, tmp_path):
-    transformers.AutoConfig.for_model("gemma3").save_pretrained(tmp_path)
-    with pytest.raises(UserError, match="for text alone"):
-        build_run_spec(configure("llama", f"model.name={tmp_path}"))
-
-
 def test_t5_in_fp16_is_refused_with_bf16_offered(configure):
     with pytest.raises(UserError, match="Use bf16"):
         configure("t5", "train.precision=fp16")

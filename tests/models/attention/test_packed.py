@@ -22,7 +22,7 @@ def random_ids(seed=0):
     return torch.randint(4, 100, (sum(LENGTHS),), generator=torch.Generator().manual_seed(seed))
 
 
-@pytest.mark.parametrize("model_type", tiny.MASKED_TYPES)
+@pytest.mark.parametrize("model_type", [*tiny.MASKED_TYPES, *tiny.RELATIVES])
 def test_logits_equal_a_stock_models(make_config, masked_model, model_type):
     _, network = untrained(make_config("unused", f"model.name={masked_model(model_type)}"))
     stock = transformers.AutoModelForMaskedLM.from_pretrained(masked_model(model_type))
@@ -32,7 +32,7 @@ def test_logits_equal_a_stock_models(make_config, masked_model, model_type):
     torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("model_type", tiny.MASKED_TYPES)
+@pytest.mark.parametrize("model_type", [*tiny.MASKED_TYPES, *tiny.RELATIVES])
 def test_editing_one_example_leaves_the_others_alone(make_config, masked_model, model_type):
     _, network = untrained(make_config("unused", f"model.name={masked_model(model_type)}"))
     ids, packing = random_ids(), Packing(LENGTHS, CPU)
@@ -71,7 +71,7 @@ def test_sdpa_never_offers_cudnn_and_leaves_the_other_choices_alone(monkeypatch)
         assert sdpa() == (False, False)
 
 
-@pytest.mark.parametrize("model_type", tiny.MASKED_TYPES)
+@pytest.mark.parametrize("model_type", [*tiny.MASKED_TYPES, *tiny.RELATIVES])
 def test_passes_together_give_what_each_does_alone(make_config, masked_model, model_type):
     _, network = untrained(make_config("unused", f"model.name={masked_model(model_type)}"))
     ids, packing, short = random_ids(), Packing(LENGTHS, CPU), Packing([4, 3], CPU)

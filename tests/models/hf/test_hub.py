@@ -1,5 +1,7 @@
 """What a user is told when the Hub refuses, by a fake Hub on loopback."""
 
+import hashlib
+import json
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -7,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from dstrain.errors import UserError
-from dstrain.models.hf.hub import fetch_metadata
+from dstrain.models.hf.hub import fetch_metadata, fetch_weights
 
 
 class Refusing(BaseHTTPRequestHandler):
@@ -25,7 +27,13 @@ class Refusing(BaseHTTPRequestHandler):
 def hub_at(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    return lambda port: monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{port}")
+
+    def point_at(port):
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", address := f"http://127.0.0.1:{port}")
+        files = address + "/{repo_id}/resolve/{revision}/{filename}"  # fixed at import, apart from ENDPOINT
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", files)
+
+    return point_at
 
 
 def test_each_refusal_says_what_to_do(hub_at):
@@ -40,6 +48,34 @@ def test_each_refusal_says_what_to_do(hub_at):
         for code, words in advice.items():
             with pytest.raises(UserError, match=words):
                 fetch_metadata(f"owner/{code}")
+        server.shutdown()
+
+
+def test_a_mirror_that_lists_no_files_is_asked_for_them_by_name(hub_at):
+    shards = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
+    files = dict.fromkeys(["config.json", "generation_config.json", "tokenizer.json", *shards], b"{}")
+    files["model.safetensors.index.json"] = json.dumps({"weight_map": dict(enumerate(shards))}).encode()
+
+    class Mirror(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            content = files.get(self.path.rpartition("/")[2])
+            if "/revision/" in self.path:
+                content = json.dumps({"id": "owner/model", "sha": "a" * 40}).encode()
+            self.send_response(200 if content else 404)
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("ETag", hashlib.sha256(self.path.encode()).hexdigest())
+            self.send_header("Content-Length", str(len(content or b"")))
+            self.end_headers()
+            return content or b""
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+    with HTTPServer(("127.0.0.1", 0), Mirror) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub_at(server.server_port)
+        assert {path.name for path in fetch_metadata("owner/model").iterdir()} == files.keys() - set(shards)
+        assert {path.name: path.read_bytes() for path in fetch_weights("owner/model").iterdir()} == files
         server.shutdown()
 
 

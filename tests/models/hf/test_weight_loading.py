@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import dstrain
 from dstrain.models.hf import weight_files
+from dstrain.models.hf.architecture import load_architecture
 from dstrain.storage.tensors import read_whole
 from tests.launching import train_here
 from tests.loading import untrained
@@ -127,6 +128,32 @@ def test_a_cut_or_missing_shard_is_named(bert, make_config, kind):
     shard.unlink()
     with pytest.raises(dstrain.UserError, match=f"{shard.name} is missing"):
         logits_of(bert[0], make_config)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shards", "named"),
+    [
+        ("model.safetensors", 2, "model-0.safetensors with 1 more"),
+        ("pytorch_model.bin", 1, "pytorch_model.bin"),
+    ],
+)
+def test_a_second_set_of_weights_is_warned_of_if_it_differs(bert, messages, kind, shards, named):
+    folder, tensors = bert
+    save(folder, tensors)
+    save(folder, {name: tensor.bfloat16() for name, tensor in tensors.items()}, kind, shards)
+    weight_files.open_weights(folder)
+    assert not messages()
+    save(folder, {name: tensor + 0.1 for name, tensor in tensors.items()}, kind, shards)
+    weight_files.open_weights(folder)
+    assert f"two different sets of weights: model.safetensors, which is used, and {named}," in messages()
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "gpt2", "t5"])
+@pytest.mark.parametrize("gone", ["tokenizer*", "tokenizer.json"])
+def test_a_folder_without_a_vocabulary_says_so(lm, tmp_path, kind, gone):
+    folder = shutil.copytree(lm(kind), tmp_path / kind, ignore=shutil.ignore_patterns(gone))
+    with pytest.raises(dstrain.UserError, match=r"has no tokenizer files\. Copy"):
+        _ = load_architecture(str(folder)).tokenizer
 
 
 def test_a_pickle_that_holds_code_is_not_run(bert, make_config, tmp_path):

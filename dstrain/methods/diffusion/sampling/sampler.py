@@ -36,7 +36,9 @@ class Sampler:
     decoding: DiffusionDecoding
     ranking: Ranking
     may_end: bool
-    """Whether end tokens may be written. No other special token ever is."""
+    """Whether end tokens may be written."""
+    writable: frozenset[int] = frozenset()
+    """The other special tokens that may be written, such as those that a template puts within a reply."""
 
     @property
     def copies(self) -> int:
@@ -92,7 +94,7 @@ class Sampler:
     def _banned(self) -> list[int]:
         tokenizer, rows = self.network.architecture.tokenizer, self.network.architecture.config.vocab_size
         ends = set(self.model.end_token_ids)
-        special = {*tokenizer.special_ids, *range(len(tokenizer.stock), rows), *ends}
+        special = {*(tokenizer.special_ids - self.writable), *range(len(tokenizer.stock), rows), *ends}
         return sorted((special - ends if self.may_end else special) | {self.model.mask_token_id})
 
     def _step(

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
@@ -12,6 +12,7 @@ from dstrain.methods.base import Generation, Request
 from dstrain.methods.diffusion.sampling.sample import Sample
 from dstrain.methods.diffusion.sampling.sampler import Sampler
 from dstrain.methods.masked.decoding import show_masks
+from dstrain.methods.templating.replies import ReplyReader
 
 Gapped = Sequence[str | int]
 """A text in parts: given texts, and the number of tokens to write in each gap."""
@@ -23,6 +24,8 @@ class Writer:
 
     sampler: Sampler
     tokenizer: Tokenizer
+    reader: ReplyReader | None = None
+    """For a model with a chat template: what takes the template's own text out of a response."""
 
     def respond(
         self, prompts: Sequence[np.ndarray], lengths: Sequence[int], request: Request
@@ -46,7 +49,7 @@ class Writer:
 
         self.sampler.run(samples, request.batch_tokens, after_step)
         best = self._best([self._until_end(sample.settled) for sample in samples])
-        return [Generation(self._show(samples[index]), tuple(steps[index])) for index in best]
+        return [replace(self._read(samples[index]), steps=tuple(steps[index])) for index in best]
 
     def infill(
         self, texts: Sequence[Gapped], frame: tuple[list[int], list[int]], batch_tokens: int
@@ -82,6 +85,13 @@ class Writer:
     def _has_ended(self, ids: list[int]) -> bool:
         text = self.sampler.model.end_text if self.sampler.may_end else None
         return len(self._until_end(ids)) < len(ids) or bool(text and text in self.tokenizer.decode(ids))
+
+    def _read(self, sample: Sample) -> Generation:
+        """Return a finished response."""
+        if not self.reader or self.sampler.model.end_text:
+            return Generation(self._show(sample))
+        ids = self._until_end(sample.so_far)
+        return self.reader.read(self.tokenizer.decode_with_spaces(ids, keep=self.reader.token_ids))
 
     def _show(self, sample: Sample) -> str:
         """Return a response's text so far, with its masks as far as the current block."""
