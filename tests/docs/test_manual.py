@@ -13,6 +13,7 @@ from dstrain import recipes
 from dstrain.cli import app
 from dstrain.config.loading import load_config, parse_assignments
 from dstrain.methods.registry import BUILT_IN, method_class
+from dstrain.models.hf.model_types import MODEL_TYPES
 from dstrain.scheduler.site import Site
 
 ROOT = Path(__file__).parents[2]
@@ -99,3 +100,11 @@ def test_the_configuration_page_is_the_schema():
     writer = runpy.run_path(str(ROOT / "docs/write_configuration.py"))
     assert writer["PAGE"].read_text() == writer["page"](), "run python docs/write_configuration.py"
     assert not re.findall(r"^\| (\S+) .*\|  \|$", writer["page"](), re.M), "each setting needs a docstring"
+
+
+def test_the_listed_packed_types_are_those_of_the_table():
+    rows = re.findall(
+        r"^\| (Causal|Masked|Seq2seq)\b.*?\|(.*)", (ROOT / "docs/model-types.md").read_text(), re.M
+    )
+    listed = {name: family.lower() for family, names in rows for name in re.findall(r"`(.+?)`", names)}
+    assert listed == {name: row.family for name, row in MODEL_TYPES.items() if row.family}
