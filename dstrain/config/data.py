@@ -81,6 +81,10 @@ class Reading(Settings):
     """False for a table without a header. Its columns are then called 1, 2 and so on."""
     quoted: bool | None = None
     """Whether quotes around a table's cell are syntax or text. By default it is found from the file."""
+    sheet: str | None = None
+    """The name of a workbook's sheet."""
+    answer_lists: bool | None = None
+    """Whether a response that spells a list, as in a table's cell, gives several answers or is text."""
     skip_bad_rows: bool | None = None
     """Skip and count malformed rows. By default the first one is an error."""
     reasoning: Literal["template", "inline", "drop"] | None = None
@@ -191,6 +195,10 @@ class DataConfig(Sampling):
     """Most tokens in a response."""
     overlong: Literal["truncate", "drop", "fail"] = "truncate"
     """What happens to an example that exceeds `max_length` or `max_response_length`."""
+    truncation: Literal["keep_task", "prompt_start"] | None = None
+    """What `max_length` cuts from a prompt. By default `keep_task`, or a resumed run's own rule."""
+    order: Literal["auto", "shuffled", "computed"] | None = None
+    """How examples are ordered and capped. By default `auto`, which is `computed` above ten million."""
     cache_dir: str | None = None
     """The token cache's folder. By default $DSTRAIN_CACHE, or else dstrain/ in the user's cache folder."""
     workers: PositiveInt | None = None

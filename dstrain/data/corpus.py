@@ -103,6 +103,10 @@ class Corpus:
         prompted = [np.flatnonzero(~portion.column("is_text")) for portion in self.portions]
         return [self.example(index) for index in self._round_robin(prompted, count)]
 
+    def first_cut(self, count: int) -> list[int]:
+        """Return up to `count` indices of truncated examples, taken from each source in turn."""
+        return self._round_robin([np.flatnonzero(p.column("is_cut")) for p in self.portions], count)
+
     def _round_robin(self, places: Sequence[range | np.ndarray], count: int) -> list[int]:
         """Return the indices of the first `count` examples, taken in turn from each portion's `places`."""
         firsts = [
@@ -137,7 +141,7 @@ def load_corpora(data: DataConfig, layout: Layout, max_length: int) -> tuple[Cor
         >>> len(train), valid
         (16, None)
     """
-    limits = Limits(max_length, data.max_response_length, data.overlong)
+    limits = Limits(max_length, data.max_response_length, data.overlong, data.truncation or "keep_task")
     # Find all sources before reading any, so that a misspelt name does not wait for the tokeniser.
     train_readers, valid_readers = _readers(data, "train", layout), _readers(data, "valid", layout)
     train = [_portion(reader, data, layout, limits) for reader in train_readers]

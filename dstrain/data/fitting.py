@@ -18,6 +18,7 @@ class Limits:
     max_length: int
     max_response_length: int | None = None
     overlong: Literal["truncate", "drop", "fail"] = "truncate"
+    truncation: Literal["keep_task", "prompt_start"] = "keep_task"
 
 
 def fit(example: Example, tokens: Tokens, limits: Limits, tally: Tally) -> Tokens | None:

@@ -9,7 +9,7 @@ from dstrain.config.data import Source
 from dstrain.data.formats.detect import read_file
 from dstrain.data.formats.file import DataFile
 from dstrain.data.formats.lines import read_aligned
-from dstrain.data.formats.record import Record
+from dstrain.data.formats.record import Block, as_blocks
 from dstrain.data.locate import Purpose, choose_split, existing_file, find_files
 from dstrain.data.rows.interpreter import Interpreter
 from dstrain.errors import UserError, first_line
@@ -26,7 +26,8 @@ class Part(Protocol):
     def share_read(self) -> float:
         """The progress of the current pass, from 0 to 1."""
 
-    def records(self, interpreter: Interpreter) -> Iterator[Record]: ...
+    def blocks(self, interpreter: Interpreter) -> Iterator[Block]:
+        """Yield the rows in blocks. Neither a block's size nor its rows depend on earlier rows' meaning."""
 
 
 def find_parts(source: Source, purpose: Purpose) -> list[Part]:
@@ -51,11 +52,13 @@ class LocalPart:
     def share_read(self) -> float:
         return self._file.share_read if self._file else 0
 
-    def records(self, interpreter: Interpreter) -> Iterator[Record]:
+    def blocks(self, interpreter: Interpreter) -> Iterator[Block]:
         self._file, *responses = [DataFile(path, self._source.encoding) for path in self.files]
         if responses:
-            return read_aligned(self._file, *responses)
-        return read_file(self._file, self._source, interpreter.is_known, not interpreter.need_response)
+            return as_blocks(read_aligned(self._file, *responses))
+        return as_blocks(
+            read_file(self._file, self._source, interpreter.is_known, not interpreter.need_response)
+        )
 
 
 class HubSplit:
@@ -70,13 +73,11 @@ class HubSplit:
         self.files = [Path(entry["filename"]) for entry in self._dataset.cache_files]
         self.share_read = 0.0
 
-    def records(self, interpreter: Interpreter) -> Iterator[Record]:
+    def blocks(self, interpreter: Interpreter) -> Iterator[Block]:
         from dstrain.data.formats.arrow import BATCH_ROWS, read_batches
 
         batches = self._dataset.with_format("arrow").iter(BATCH_ROWS)
-        for number, record in enumerate(read_batches(self.name, batches), 1):
-            self.share_read = number / len(self._dataset)
-            yield record
+        return as_blocks(read_batches(self.name, batches))
 
 
 def _load_dataset(source: Source, split: str | None) -> Any:

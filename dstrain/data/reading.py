@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from dstrain.config.data import Source, setting, source_with
@@ -83,7 +84,7 @@ class Reader:
         per_task: Counter[str | None] = Counter()
         for number, part in enumerate(self.parts):
             self._current = number
-            for record in part.records(self.interpreter):
+            for record in chain.from_iterable(block.records() for block in part.blocks(self.interpreter)):
                 if example := self._example(record):
                     per_task[example.task] += 1
                     if per_task[example.task] <= (self.source.first_per_task or per_task[example.task]):

@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from dstrain.data.cache.entry import ARRAYS, INDEX, MANIFEST, Manifest, encode_text
+from dstrain.data.cache.entry import ARRAYS, INDEX, MANIFEST, Manifest
+from dstrain.data.cache.example_text import encode_text
 from dstrain.data.cache.progress import showing_progress
-from dstrain.data.cache.rows import lay_out_rows
+from dstrain.data.cache.rows import lay_out_rows, within_limits
 from dstrain.data.cache.workers import mapper, usable_cores
 from dstrain.data.example import Example, TaskCard
-from dstrain.data.fitting import Limits, fit
+from dstrain.data.fitting import Limits
 from dstrain.data.instructions import InstructedLayout
 from dstrain.data.reading import Reader
-from dstrain.data.tally import ADDED_CHUNK, Tally
-from dstrain.data.text import chunk_examples, chunks
+from dstrain.data.tally import Tally
 from dstrain.data.tokens import Layout, Role, Tokens, finished
 
 BATCH_EXAMPLES = 1000
@@ -38,7 +38,7 @@ class Batch:
     cards: list[TaskCard | None] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
 
-    def add(self, example: Example, tokens: Tokens, row_digest: int) -> None:
+    def add(self, example: Example, tokens: Tokens, row_digest: int, is_cut: bool) -> None:
         """Append an example. `build_entry` fills in the index's task and card numbers later."""
         ids = tokens.ids.astype(ARRAYS["ids"], copy=False).tobytes()
         roles = tokens.roles.astype(ARRAYS["roles"], copy=False).tobytes()
@@ -47,7 +47,7 @@ class Batch:
         weight = b"" if example.weight == 1 else repr(example.weight).encode()
         digests = xxh3_64_intdigest(ids + roles + weight), row_digest
         counts = len(roles), len(text), roles.count(Role.PROMPT), roles.count(Role.RESPONSE)
-        entry = (*starts, *digests, *counts, example.is_text, example.weight, 0, 0)
+        entry = (*starts, *digests, *counts, example.is_text, is_cut, example.weight, 0, 0)
         self.arrays["index"] += np.array(entry, INDEX).tobytes()
         self.arrays["ids"] += ids
         self.arrays["roles"] += roles
@@ -116,21 +116,7 @@ def _tokenise(layout: Layout, limits: Limits, skips_bad_rows: bool, rows: list[E
         # By this hash, the hold-out keeps a row's turns or chunks together.
         digest = xxh3_64_intdigest(((row.response or "") if row.is_text else row.full_prompt).encode())
         for turn, whole in laid_out:
-            for example, tokens in _within_limits(turn, whole, layout, limits, batch.tally):
-                batch.add(example, finished(layout, tokens, limits.max_length), digest)
+            for example, tokens in within_limits(turn, whole, layout, limits, batch.tally):
+                is_cut = not example.is_text and len(tokens) < len(whole)
+                batch.add(example, finished(layout, tokens, limits.max_length), digest, is_cut)
     return batch
-
-
-def _within_limits(
-    example: Example, whole: Tokens, layout: Layout, limits: Limits, tally: Tally
-) -> list[tuple[Example, Tokens]]:
-    """Return what is trained of an example: nothing, the example as it fits, or a document's chunks."""
-    if (tokens := fit(example, whole, limits, tally)) is None:
-        return []
-    if not example.is_text:
-        return [(example, tokens)]
-    cut = chunks(tokens, limits.max_length, getattr(layout, "closes_chunks", False))
-    parts = chunk_examples(example, cut, layout)
-    for part in parts[1:]:
-        tally.add(ADDED_CHUNK, part.origin)
-    return list(zip(parts, cut, strict=True))

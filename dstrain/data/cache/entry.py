@@ -2,14 +2,13 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
 
+from dstrain.data.cache.example_text import decode_text
 from dstrain.data.example import Example, TaskCard
-from dstrain.data.message import Message, ToolCall
-from dstrain.data.tally import Tally, short_origin
+from dstrain.data.tally import Tally
 from dstrain.data.tokens import Tokens
 
 INDEX = np.dtype(
@@ -23,6 +22,7 @@ INDEX = np.dtype(
         ("prompt_tokens", "<i4"),
         ("response_tokens", "<i4"),
         ("is_text", "?"),
+        ("is_cut", "?"),  # by a length limit
         ("weight", "<f4"),
         ("task", "<i4"),  # into Manifest.tasks
         ("card", "<i4"),  # into Manifest.cards
@@ -50,22 +50,6 @@ class Manifest(BaseModel):
     def as_json(self) -> str:
         # Unlike pydantic's own writer, json copes with file names that are not valid Unicode.
         return json.dumps(self.model_dump(), indent=2)
-
-
-def encode_text(example: Example) -> bytes:
-    """Serialise an example's text as JSON.
-
-    The task and the card are left out because many examples share them, and the raw row because training does
-    not need it.
-    """
-    turns = [[*turn, turn.details] for turn in example.messages]
-    fields = [turns, example.choices, example.references, example.instance, short_origin(example.origin)]
-    return json.dumps([*fields, example.tools, example.template_kwargs, example.continues]).encode()
-
-
-def _decode_turn(role: Any, content: str, details: dict[str, Any]) -> Message:
-    calls = tuple(ToolCall(*call) for call in details.pop("tool_calls", ()))
-    return Message(role, content, tool_calls=calls, **details)
 
 
 class Entry:
@@ -96,20 +80,8 @@ class Entry:
         """Return an example as text, untruncated and without its `row`."""
         place = self.index[number]
         text = self.text[place["text_start"] :][: place["text_length"]]
-        turns, choices, references, instance, origin, tools, kwargs, continues = json.loads(text.tobytes())
-        return Example.from_messages(
-            [_decode_turn(*turn) for turn in turns],
-            task=self.manifest.tasks[place["task"]],
-            choices=tuple(choices),
-            references=tuple(references),
-            card=self.manifest.cards[place["card"]],
-            instance=instance,
-            tools=tuple(tools),
-            template_kwargs=kwargs,
-            continues=continues,
-            origin=origin,
-            is_text=bool(place["is_text"]),
-        )
+        task, card = self.manifest.tasks[place["task"]], self.manifest.cards[place["card"]]
+        return decode_text(text.tobytes(), task, card, bool(place["is_text"]))
 
     def used_ids(self, chosen: np.ndarray, examples_at_once: int = 1 << 14) -> np.ndarray:
         """Return the sorted, distinct token ids in the examples whose indices are `chosen`."""

@@ -17,7 +17,7 @@ from dstrain.data.tokens import LAYOUT_FLAGS, Layout
 from dstrain.errors import UserError, explaining_os_error
 from dstrain.storage.atomic import write_text
 
-VERSION = 4
+VERSION = 5
 """Raise this number whenever the same files and settings would give a different entry."""
 
 LARGE_FILE_BYTES = 64 << 20

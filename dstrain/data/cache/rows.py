@@ -7,7 +7,9 @@ from dstrain.config.data import setting
 from dstrain.data import tally as reasons
 from dstrain.data.checks import UnfitRow, check_trainable
 from dstrain.data.example import Example
+from dstrain.data.fitting import Limits, fit
 from dstrain.data.tally import Tally
+from dstrain.data.text import chunk_examples, chunks
 from dstrain.data.tokens import Layout, Tokens
 from dstrain.data.turns import turns, until_turn
 from dstrain.errors import UserError
@@ -26,6 +28,21 @@ def lay_out_rows(layout: Layout, rows: Sequence[Example], skips: bool, tally: Ta
             return [lay_out_rows(layout, [row], skips, tally)[0] for row in rows]
         tally.add(reasons.UNFIT, rows[0].origin, str(error).removeprefix(rows[0].origin).lstrip(":, "))
         return [[]]
+
+
+def within_limits(
+    example: Example, whole: Tokens, layout: Layout, limits: Limits, tally: Tally
+) -> list[tuple[Example, Tokens]]:
+    """Return what is trained of an example: nothing, the example as it fits, or a document's chunks."""
+    if (tokens := fit(example, whole, limits, tally)) is None:
+        return []
+    if not example.is_text:
+        return [(example, tokens)]
+    cut = chunks(tokens, limits.max_length, getattr(layout, "closes_chunks", False))
+    parts = chunk_examples(example, cut, layout)
+    for part in parts[1:]:
+        tally.add(reasons.ADDED_CHUNK, part.origin)
+    return list(zip(parts, cut, strict=True))
 
 
 def _lay_out(layout: Layout, rows: Sequence[Example], tally: Tally) -> list[LaidOut]:

@@ -1,9 +1,12 @@
 """`Record`, which every format's parser yields, and the limits on a row's length and nesting."""
 
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from dstrain.data.example import TaskCard
+from dstrain.errors import UserError
 
+BLOCK_SIZE = 1 << 17
 MAX_ROW_CHARACTERS = 10_000_000
 MAX_NESTING = 64
 
@@ -30,6 +33,35 @@ class Record(NamedTuple):
     row: dict[str, Any] | BadRow
     card: TaskCard | None = None
     """The task's definition and exemplars, for a row of Super-NaturalInstructions."""
+
+
+class Block(NamedTuple):
+    """Consecutive rows that are not parsed yet, so that a reader who wants later ones can skip them cheaply.
+
+    The same file and settings always give the same blocks, which hold about `BLOCK_SIZE` characters each.
+    """
+
+    size: int
+    """About how many characters the rows have."""
+    records: Callable[[], Iterable[Record]]
+    """Parses the rows. Call it before the next block is taken."""
+
+
+def as_blocks(records: Iterable[Record]) -> Iterator[Block]:
+    """Group rows that are parsed already, for a format in which a row's end is found only by parsing it."""
+    group, size = [], 0
+    try:
+        for record in records:
+            group.append(record)
+            size += len(str(record.row))
+            if size >= BLOCK_SIZE:
+                yield Block(size, group.copy)
+                group, size = [], 0
+    except UserError:
+        yield Block(size, group.copy)  # an earlier bad row is reported first
+        raise
+    if group:
+        yield Block(size, group.copy)
 
 
 def is_too_deep(value: Any) -> bool:

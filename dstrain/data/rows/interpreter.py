@@ -12,6 +12,7 @@ from dstrain.data.example import Example, TaskCard
 from dstrain.data.formats.record import BadRow
 from dstrain.data.message import Message
 from dstrain.data.rows import chat_columns
+from dstrain.data.rows.answers import as_references, read_response
 from dstrain.data.rows.cells import ABSENT, as_text, as_texts, is_blank, lookup, normal, structured
 from dstrain.data.rows.columns import (
     Ambiguous,
@@ -34,7 +35,7 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
     "history": as_messages,
     "task": as_text,
     "choices": as_texts,
-    "references": as_texts,
+    "references": as_references,
     "reasoning": as_text,
     "chat_template_kwargs": chat_columns.as_template_kwargs,
 }
@@ -224,13 +225,11 @@ class Interpreter:
             value = [value]
         if is_conversation(value):
             return self._messages(value, column), ()
-        listed = as_texts(value, column) if isinstance(value, list | dict) else ()
-        if value is None or value is ABSENT or isinstance(value, list | dict):
-            value = next(iter(listed or references), None)
-        if value is None and self.need_response:
+        response, listed = read_response(value, column, references, self._source, self._warn)
+        if response is None and self.need_response:
             self._required(row, column)
             raise BadRow(f"'{column}' lists no answer.")
-        return [] if value is None else [Message("assistant", as_text(value, column))], listed
+        return [] if response is None else [Message("assistant", response)], listed
 
     def _fill_template(self, row: Row) -> str:
         pieces = []
