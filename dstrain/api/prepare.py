@@ -6,6 +6,10 @@ from pathlib import Path
 
 from dstrain.config.loading import ConfigSource, load_config
 from dstrain.data.cache.store import cache_folder
+from dstrain.distributed.console import without_messages
+from dstrain.distributed.launch import reporting_errors_once, run_job
+from dstrain.distributed.worker import Job
+from dstrain.preflight.preparation import prepared_spec
 from dstrain.training.spec import RunSpec, build_run_spec
 
 
@@ -21,14 +25,17 @@ class Prepared:
     """The local folder with the model's files."""
 
 
-def prepare(config: ConfigSource, overrides: Iterable[str] = ()) -> Prepared:
+def prepare(config: ConfigSource, overrides: Iterable[str] = (), *, ranks: int | None = None) -> Prepared:
     """Fill the token cache, fetch the model, and check that it has the tensors that training needs.
 
-    A job with the same config then starts at once, and needs no network.
+    A job with the same config then starts at once, and needs no network. The cache's checksums are checked,
+    and what is damaged is made again. If this is killed, it goes on from where it was.
 
     Args:
         config: A YAML file, a bundled recipe's name, or a dict of the same settings.
         overrides: Settings to change, each as `"section.key=value"` with a YAML value.
+        ranks: The number of ranks that share the tokenising: local ones, or all that a launcher has started.
+            By default this process does it, with its workers.
 
     Returns:
         A `Prepared`, with the corpora and the folders.
@@ -38,6 +45,13 @@ def prepare(config: ConfigSource, overrides: Iterable[str] = ()) -> Prepared:
         >>> prepare("my.yaml").spec.train.summary
         '16 examples'
     """
-    spec = build_run_spec(load_config(config, overrides))
-    spec.meta_model()
+    if ranks is None:
+        spec = prepared_spec(load_config(config, overrides))
+    else:
+        with reporting_errors_once():
+            loaded = load_config(config, overrides)
+        arguments = {"config": loaded.anchored().model_dump(mode="json")}
+        run_job(Job("dstrain.preflight.preparation:prepare_on_rank", arguments), ranks)
+        with without_messages():  # the ranks have given them
+            spec = build_run_spec(loaded)
     return Prepared(spec, cache_folder(spec.config.data.cache_dir), spec.method.architecture.folder)

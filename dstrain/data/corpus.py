@@ -1,67 +1,55 @@
 """A tokenised data set with random access, backed by the token cache."""
 
-import logging
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, reduce
-from itertools import zip_longest
+from itertools import accumulate, islice, zip_longest
 from typing import Literal
 
 import numpy as np
-import xxhash
 
-from dstrain.config.data import DataConfig, Source
+from dstrain.config.data import DataConfig
+from dstrain.data.cache.arrays import BLOCK, Damaged, StoredArray
+from dstrain.data.cache.derived import Derived
 from dstrain.data.cache.entry import Entry
-from dstrain.data.cache.store import cache_folder, cached_entry
+from dstrain.data.cache.store import cache_folder, cached_entries
 from dstrain.data.example import Example
 from dstrain.data.fitting import Limits
+from dstrain.data.portion import Portion
 from dstrain.data.reading import Reader
-from dstrain.data.sampling import capped, held_out, quotas
-from dstrain.data.tally import UNFIT, WARNED
+from dstrain.data.sampling import quotas
+from dstrain.data.selection import hold_out, within_caps
+from dstrain.data.source_notes import check_usable, report_sources
+from dstrain.data.statistics import Statistics, gather_statistics
 from dstrain.data.text import takes_text
 from dstrain.data.tokens import Layout, Tokens
-from dstrain.errors import UserError
 
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Portion:
-    """The examples that a corpus takes from one source."""
-
-    source: Source
-    """The source's path and reading settings."""
-    entry: Entry
-    """The token cache's entry, with all the tokenised examples of the source."""
-    chosen: np.ndarray
-    """The indices in `entry` of the examples that are taken, in order."""
-    counts: dict[str, int]
-    """How many of the source's examples were skipped, added, dropped, cut or left out, by reason."""
-
-    def __len__(self) -> int:
-        return len(self.chosen)
-
-    def column(self, name: str) -> np.ndarray:
-        """Return one field of `cache.entry.INDEX` for each chosen example."""
-        return self.entry.index[name][self.chosen]
+MOST_IN_MEMORY = 250_000
+"""Up to this many examples, each start works out the caps, the hold-out and the statistics for itself."""
 
 
 class Corpus:
-    """The tokenised examples of one or more sources, concatenated. `corpus[index]` gives a `Tokens`."""
+    """The tokenised examples of one or more sources, concatenated. `corpus[index]` gives a `Tokens`.
+
+    It holds nothing for each example, unless `lengths` or `column` is used.
+    """
+
+    _derived = Derived()
 
     def __init__(self, portions: Sequence[Portion], weighted: bool = True) -> None:
-        self.counts = sum((Counter(portion.counts) for portion in portions), Counter[str]())
+        self.counts = Counter[str]()
+        for portion in portions:
+            self.counts.update(+Counter(portion.counts))
         self.portions = [portion for portion in portions if len(portion)]
         self.sizes = [len(portion) for portion in self.portions]
         self.quotas = quotas(self.sizes, [p.source.weight if weighted else None for p in self.portions])
         """The number of examples that an epoch takes from each portion."""
+        self._bounds = list(accumulate(self.sizes, initial=0))
         self.starts = np.cumsum([0, *self.sizes[:-1]])
-        self.lengths = self.column("length")
-        """Each example's number of tokens."""
 
     def __len__(self) -> int:
-        return len(self.lengths)
+        return self._bounds[-1]
 
     def __getitem__(self, index: int) -> Tokens:
         entry, number = self._locate(index)
@@ -77,12 +65,35 @@ class Corpus:
         return np.concatenate([portion.column(name) for portion in self.portions])
 
     @cached_property
+    def lengths(self) -> np.ndarray:
+        """Each example's number of tokens. A subclass whose examples have other lengths assigns it."""
+        return self.column("length")
+
+    def lengths_at(self, indices: np.ndarray) -> np.ndarray:
+        """Return `lengths[indices]`, without reading the rest."""
+        if "lengths" in vars(self):
+            return self.lengths[indices]
+        lengths, numbers = np.empty(len(indices), np.int32), self.starts.searchsorted(indices, "right") - 1
+        for number in np.unique(numbers):
+            is_own = numbers == number
+            lengths[is_own] = self.portions[number].rows(indices[is_own] - self.starts[number])["length"]
+        return lengths
+
+    @cached_property
+    def statistics(self) -> Statistics:
+        """Counts over all the examples. A large corpus has them from the token cache."""
+        shares = repr([self.sizes, self.quotas]) if self.quotas != self.sizes else ""
+        if "lengths" in vars(self):
+            return gather_statistics(self.portions, shares, self.lengths)
+        gathered = self._derived.given(shares).value(
+            "the data's statistics", lambda: gather_statistics(self.portions, shares, None).model_dump()
+        )
+        return Statistics.model_validate(gathered)
+
+    @cached_property
     def fingerprint(self) -> str:
         """A hash of the tokens, their order and the mixture's shares. File names do not affect it."""
-        digest = xxhash.xxh3_128(self.column("digest").tobytes())
-        if self.quotas != self.sizes:
-            digest.update(repr([self.sizes, self.quotas]).encode())
-        return digest.hexdigest()
+        return self.statistics.digest
 
     @property
     def summary(self) -> str:
@@ -92,34 +103,62 @@ class Corpus:
 
     def used_ids(self) -> np.ndarray:
         """Return the sorted token ids that occur in the corpus."""
-        return reduce(np.union1d, [portion.entry.used_ids(portion.chosen) for portion in self.portions])
+        blocks = (
+            portion.entry.used_ids(portion.numbers(slice(start, start + BLOCK)))
+            for portion in self.portions
+            for start in range(0, len(portion), BLOCK)
+        )
+        return np.array(self._derived.value("the used tokens", lambda: reduce(np.union1d, blocks).tolist()))
+
+    def verify(self) -> None:
+        """Check all that the corpus has on disk. Damage raises `Damaged`, and the next load mends it all."""
+        stored = [p.selection for p in self.portions if isinstance(p.selection, StoredArray)]
+        found = []
+        for verify in [*(own.verify for own in stored), *(p.entry.verify for p in self.portions)]:
+            try:
+                verify()
+            except Damaged as damage:
+                found.append(damage)
+        if found:
+            raise found[0]
 
     def first_indices(self, count: int) -> list[int]:
         """Return up to `count` indices, taken round-robin from the start of each source."""
-        return self._round_robin([range(size) for size in self.sizes], count)
+        return self._round_robin([iter(range(size)) for size in self.sizes], count)
 
     def first_examples(self, count: int) -> list[Example]:
         """Return up to `count` examples to generate from, as `first_indices` would but without plain text."""
-        prompted = [np.flatnonzero(~portion.column("is_text")) for portion in self.portions]
+        prompted = [
+            islice(_places(portion, lambda rows: ~rows["is_text"]), len(portion) - own.texts)
+            for portion, own in zip(self.portions, self.statistics.portions, strict=True)
+        ]
         return [self.example(index) for index in self._round_robin(prompted, count)]
 
     def first_cut(self, count: int) -> list[int]:
         """Return up to `count` indices of truncated examples, taken from each source in turn."""
-        return self._round_robin([np.flatnonzero(p.column("is_cut")) for p in self.portions], count)
-
-    def _round_robin(self, places: Sequence[range | np.ndarray], count: int) -> list[int]:
-        """Return the indices of the first `count` examples, taken in turn from each portion's `places`."""
-        firsts = [
-            [int(start + place) for place in own[:count]]
-            for start, own in zip(self.starts, places, strict=True)
+        cut = [
+            islice(_places(portion, lambda rows: rows["is_cut"]), own.cut)
+            for portion, own in zip(self.portions, self.statistics.portions, strict=True)
         ]
-        return [index for turn in zip_longest(*firsts) for index in turn if index is not None][:count]
+        return self._round_robin(cut, count)
+
+    def _round_robin(self, places: Sequence[Iterator[int]], count: int) -> list[int]:
+        """Return the indices of the first `count` examples, taken in turn from each portion's `places`."""
+        turns = (zip(self._bounds, turn, strict=False) for turn in zip_longest(*places))
+        indices = (start + place for turn in turns for start, place in turn if place is not None)
+        return list(islice(indices, max(count, 0)))
 
     def _locate(self, index: int) -> tuple[Entry, int]:
         index = range(len(self))[index]
-        number = int(self.starts.searchsorted(index, side="right")) - 1
+        number = bisect_right(self._bounds, index) - 1
         portion = self.portions[number]
-        return portion.entry, portion.chosen[index - self.starts[number]]
+        return portion.entry, portion.selection[index - self._bounds[number]]
+
+
+def _places(portion: Portion, is_wanted: Callable[[np.ndarray], np.ndarray]) -> Iterator[int]:
+    """Yield the places of the wanted examples. It reads little at once, as all sources do so in turn."""
+    for start in range(0, len(portion), step := 256):
+        yield from (start + np.flatnonzero(is_wanted(portion.rows(slice(start, start + step))))).tolist()
 
 
 def load_corpora(data: DataConfig, layout: Layout, max_length: int) -> tuple[Corpus, Corpus | None]:
@@ -141,62 +180,38 @@ def load_corpora(data: DataConfig, layout: Layout, max_length: int) -> tuple[Cor
         >>> len(train), valid
         (16, None)
     """
-    limits = Limits(max_length, data.max_response_length, data.overlong, data.truncation or "keep_task")
     # Find all sources before reading any, so that a misspelt name does not wait for the tokeniser.
     train_readers, valid_readers = _readers(data, "train", layout), _readers(data, "valid", layout)
-    train = [_portion(reader, data, layout, limits) for reader in train_readers]
-    valid = [_portion(reader, data, layout, limits) for reader in valid_readers]
-    _report_layouts([*train, *valid])
+    readers, cache = [*train_readers, *valid_readers], cache_folder(data.cache_dir)
+    entries = cached_entries(readers, layout, limits_of(data, max_length), cache, data.workers)
+    portions = [
+        Portion(reader.source, entry, range(len(entry)), dict(entry.manifest.tally.counts))
+        for reader, entry in zip(readers, entries, strict=True)
+    ]
+    for portion in portions:
+        check_usable(portion)
+    report_sources(portions)
+    stored = Derived(cache if sum(map(len, entries)) > MOST_IN_MEMORY else None)
+    train, of_train = within_caps(portions[: len(train_readers)], data, stored)
+    valid, of_valid = within_caps(portions[len(train_readers) :], data, stored)
     if data.valid_fraction:
-        train, valid = _hold_out(train, data.valid_fraction, data.seed)
-    return Corpus(train), Corpus(valid, weighted=False) if valid else None
+        split = of_train.given(data.valid_fraction, data.seed)
+        train, valid = hold_out(train, data.valid_fraction, data.seed, split)
+        of_train, of_valid = split.given("train"), split.given("valid")
+    validation = _corpus(valid, of_valid, weighted=False) if valid else None
+    return _corpus(train, of_train, weighted=True), validation
+
+
+def limits_of(data: DataConfig, max_length: int) -> Limits:
+    """Return the length limits that a config's `data` section sets."""
+    return Limits(max_length, data.max_response_length, data.overlong, data.truncation or "keep_task")
 
 
 def _readers(data: DataConfig, purpose: Literal["train", "valid"], layout: Layout) -> list[Reader]:
     return [Reader(source, purpose, takes_text=takes_text(layout)) for source in data.sources(purpose)]
 
 
-def _portion(reader: Reader, data: DataConfig, layout: Layout, limits: Limits) -> Portion:
-    source = reader.source
-    entry = cached_entry(reader, layout, limits, cache_folder(data.cache_dir), data.workers)
-    tally = entry.manifest.tally
-    counts = dict(tally.counts)
-    if not len(entry):
-        reasons = tally.summary
-        advice = " Raise data.max_length, or lower data.max_response_length." * ("length" in reasons)
-        advice += "".join(f" {first}" for first in tally.samples.get(UNFIT, [])[:1])
-        raise UserError(f"{source.path} has no row to train on ({reasons}).{advice}")
-    for warning in entry.manifest.warnings:
-        log.warning("%s: %s", source.path, warning)
-    for reason in filter(counts.__contains__, WARNED):
-        log.warning(
-            "%s: %s %s. The first is %s", source.path, f"{counts[reason]:,}", reason, tally.samples[reason][0]
-        )
-    chosen = capped(entry.index["task"], source.max_per_task, source.max_examples, data.seed)
-    if len(chosen) < len(entry):
-        counts["left out by a cap"] = len(entry) - len(chosen)
-    return Portion(source, entry, chosen, counts)
-
-
-def _report_layouts(portions: list[Portion]) -> None:
-    """Log one line for each row layout rather than each source, since a mixture can have hundreds."""
-    paths = defaultdict(list)
-    for portion in portions:
-        paths["; ".join(portion.entry.manifest.layouts)].append(portion.source.path)
-    for layout, (first, *others) in paths.items():
-        log.info("%s: read as %s", first + f" and {len(others)} more" * bool(others), layout)
-
-
-def _hold_out(portions: list[Portion], fraction: float, seed: int) -> tuple[list[Portion], list[Portion]]:
-    train, valid = [], []
-    masks = held_out([portion.column("prompt_digest") for portion in portions], fraction, seed)
-    for portion, is_held in zip(portions, masks, strict=True):
-        if is_held.all():
-            raise UserError(
-                f"data.valid_fraction holds out all of {portion.source.path}. "
-                "Lower it, or try another data.seed."
-            )
-        counts = portion.counts | {"held out for validation": int(is_held.sum())}
-        train.append(replace(portion, chosen=portion.chosen[~is_held], counts=counts))
-        valid.append(replace(portion, chosen=portion.chosen[is_held], counts={}))
-    return train, valid
+def _corpus(portions: Sequence[Portion], derived: Derived, weighted: bool) -> Corpus:
+    corpus = Corpus(portions, weighted)
+    corpus._derived = derived
+    return corpus

@@ -2,9 +2,9 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from itertools import chain
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
+from typing import Any, Self
 
 from dstrain.config.data import Source, setting, source_with
 from dstrain.data.example import Example
@@ -72,23 +72,33 @@ class Reader:
         self.parts = find_parts(source, purpose)
         self.interpreter = Interpreter(source, need_response, takes_text)
         self.tally = Tally()
-        self._current = 0
+        self._takes_text = takes_text
 
     @property
-    def share_read(self) -> float:
-        """The progress of the current pass, from 0 to 1, with all parts counted as equally large."""
-        return (self._current + self.parts[self._current].share_read) / len(self.parts)
+    def languages(self) -> tuple[str, ...]:
+        """The direction of translation that the rows so far have set, or ()."""
+        return self.interpreter._languages
+
+    def resumed(self, languages: tuple[str, ...]) -> Self:
+        """Return a reader for rows further on, with a tally of its own, that translates in this direction."""
+        reader = copy(self)
+        reader.interpreter = Interpreter(self.source, self.interpreter.need_response, self._takes_text)
+        reader.interpreter.layouts, reader.interpreter._languages = dict(self.interpreter.layouts), languages
+        reader.tally = reader.interpreter.tally
+        return reader
+
+    def examples(self, records: Iterable[Record]) -> Iterator[Example]:
+        """Yield the examples of some of the source's rows, regardless of `first_per_task`."""
+        return filter(None, map(self._example, records))
 
     def __iter__(self) -> Iterator[Example]:
         self.tally = self.interpreter.tally = Tally()
         per_task: Counter[str | None] = Counter()
-        for number, part in enumerate(self.parts):
-            self._current = number
-            for record in chain.from_iterable(block.records() for block in part.blocks(self.interpreter)):
-                if example := self._example(record):
-                    per_task[example.task] += 1
-                    if per_task[example.task] <= (self.source.first_per_task or per_task[example.task]):
-                        yield example
+        blocks = (block for part in self.parts for block in part.blocks(self.interpreter))
+        for example in self.examples(record for block in blocks for record in block.records()):
+            per_task[example.task] += 1
+            if per_task[example.task] <= (self.source.first_per_task or per_task[example.task]):
+                yield example
         if SKIPPED in self.tally.counts and not per_task:
             raise UserError(f"{self.source.path} has only bad rows. {self.tally.samples[SKIPPED][0]}")
         if self.tally.counts and not per_task:

@@ -27,6 +27,18 @@ def show_messages(level: int = logging.INFO, write: Callable[[str], object] | No
 
 
 @contextmanager
+def without_messages() -> Iterator[None]:
+    """Drop dstrain's log messages during the block."""
+    logger = logging.getLogger("dstrain")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+@contextmanager
 def redirected_output(log_file: Path) -> Iterator[TextIO]:
     """Append standard output and error to `log_file` during the block, and yield the original standard error.
 

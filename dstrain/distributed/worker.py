@@ -71,6 +71,7 @@ def run_rank(
     with signals.installed():  # before the slow imports, during which a signal would be fatal
         # There is nothing to save yet, and no handler could interrupt the wait for the others.
         with handling(STOP_SIGNALS, signal.SIG_DFL), gc_paused():
+            from dstrain.data.cache.sharing import sharing
             from dstrain.distributed.ranks import Ranks
             from dstrain.distributed.watchdog import Failure, Watchdog
 
@@ -82,7 +83,8 @@ def run_rank(
             ranks = Ranks(identity, store, signals, watchdog)
             with gc_paused():
                 work = pkgutil.resolve_name(job.function)
-            result = work(ranks, **job.arguments)
+            with sharing(identity.rank, identity.size):
+                result = work(ranks, **job.arguments)
             ranks.disconnect()
         except (Exception, Interrupted) as error:
             signals.defer_from_now()  # the launcher's SIGTERM must not replace the message

@@ -65,7 +65,7 @@ def workload_of(config: Config, ranks: int, synthetic: SyntheticLengths | None) 
 def sampled_workload(spec: RunSpec, ranks: int) -> Workload:
     """Measure the workload on the run's first steps and its longest example, which may fill a micro-batch."""
     corpus, cost, budget = spec.train, spec.method.cost, spec.config.train.micro_batch_tokens
-    longest = corpus[int(corpus.lengths.argmax())]
+    longest = corpus[corpus.statistics.longest_index]
     heaviest, fullest = cost(longest), [longest]
     totals, rounds, seen = [], [], 0
     for step in range(1, min(spec.schedule.steps, _SAMPLED_STEPS) + 1):

@@ -17,7 +17,7 @@ def test_a_prepared_job_tokenises_nothing(make_config, pairs, tmp_path, monkeypa
     (tmp_path / "run.yaml").write_text(dump_config(config))
     result = CliRunner().invoke(app, ["prepare", str(tmp_path / "run.yaml")])
     assert result.stdout.startswith(f"train: 23 examples\nvalid: 5 examples\ncache: {tmp_path}/cache\n")
-    monkeypatch.setattr(store, "build_entry", None)
+    monkeypatch.setattr(store, "_build", None)
     assert len(build_run_spec(config.anchored()).train) == 23
 
 

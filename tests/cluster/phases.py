@@ -7,7 +7,7 @@ from functools import wraps
 from pathlib import Path
 
 from dstrain.checkpoint import writer
-from dstrain.data.cache import store
+from dstrain.data.cache import build
 from dstrain.methods.diffusion.method import Diffusion
 from dstrain.runs import export
 from dstrain.training import trainer
@@ -40,15 +40,15 @@ def _after(owner, name, moment):
     setattr(owner, name, reaching)
 
 
-def _tokenised(folder, reader, *_):
-    name = Path(reader.source.path).stem
+def _tokenised(builder, shard):
+    name = Path(builder.reader.source.path).stem
     with Path("tokenised").open("a") as record:
         print(name, file=record)
     return f"tokenising {name}"
 
 
 if "TEST_FAULT" in os.environ or ("TEST_FAULTS" in os.environ and "SLURM_JOB_ID" in os.environ):
-    _after(store, "build_entry", _tokenised)
+    _after(build.EntryBuilder, "_check_unchanged", _tokenised)
     _after(trainer, "load_train_module", "loading")
     _after(TrainModule, "eval_losses", "validating")
     _after(writer, "_write_file", "saving")

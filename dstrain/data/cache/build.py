@@ -1,122 +1,145 @@
-"""Read a source, tokenise it in batches, and write a cache entry as the batches come back."""
+"""Build one source's cache entry: tokenise its shards, each into a small entry, and join them.
 
+The shards wait in the cache's `parts` folder, so they survive a kill, and any process may make any of them.
+"""
+
+import math
+import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-import numpy as np
-from xxhash import xxh3_64_intdigest
-
-from dstrain.data.cache.entry import ARRAYS, INDEX, MANIFEST, Manifest
-from dstrain.data.cache.example_text import encode_text
-from dstrain.data.cache.progress import showing_progress
-from dstrain.data.cache.rows import lay_out_rows, within_limits
-from dstrain.data.cache.workers import mapper, usable_cores
-from dstrain.data.example import Example, TaskCard
+from dstrain.data.cache.arrays import Damaged
+from dstrain.data.cache.batch import in_batches, tokenise
+from dstrain.data.cache.entry import Entry, is_published, open_entry
+from dstrain.data.cache.key import HashedFile, entry_key
+from dstrain.data.cache.publishing import publish
+from dstrain.data.cache.shards import Shard, ShardReader, cut_part
+from dstrain.data.cache.sharing import locked
+from dstrain.data.cache.writer import writing_entry
+from dstrain.data.example import Example
 from dstrain.data.fitting import Limits
 from dstrain.data.instructions import InstructedLayout
 from dstrain.data.reading import Reader
-from dstrain.data.tally import Tally
-from dstrain.data.tokens import Layout, Role, Tokens, finished
-
-BATCH_EXAMPLES = 1000
-BATCH_CHARACTERS = 1 << 19
-BYTES_PER_WORKER = 1 << 21
-MOST_WORKERS = 8  # one reading process cannot keep more than these busy
+from dstrain.data.tokens import Layout
+from dstrain.errors import UserError
+from dstrain.storage.atomic import drafting
 
 
-@dataclass
-class Batch:
-    """Consecutive examples in the binary form of a cache entry, with offsets from the batch's own start."""
+class EntryBuilder:
+    """The steps by which a source gets its entry: `begin`, `cut`, `tokenise` for each shard, and `join`.
 
-    rows: int
-    """The number of rows that were read, including those that were then dropped."""
-    arrays: dict[str, bytearray] = field(default_factory=lambda: {name: bytearray() for name in ARRAYS})
-    tasks: list[str | None] = field(default_factory=list)
-    cards: list[TaskCard | None] = field(default_factory=list)
-    tally: Tally = field(default_factory=Tally)
-
-    def add(self, example: Example, tokens: Tokens, row_digest: int, is_cut: bool) -> None:
-        """Append an example. `build_entry` fills in the index's task and card numbers later."""
-        ids = tokens.ids.astype(ARRAYS["ids"], copy=False).tobytes()
-        roles = tokens.roles.astype(ARRAYS["roles"], copy=False).tobytes()
-        text = encode_text(example)
-        starts = len(self.arrays["roles"]), len(self.arrays["text"])
-        weight = b"" if example.weight == 1 else repr(example.weight).encode()
-        digests = xxh3_64_intdigest(ids + roles + weight), row_digest
-        counts = len(roles), len(text), roles.count(Role.PROMPT), roles.count(Role.RESPONSE)
-        entry = (*starts, *digests, *counts, example.is_text, is_cut, example.weight, 0, 0)
-        self.arrays["index"] += np.array(entry, INDEX).tobytes()
-        self.arrays["ids"] += ids
-        self.arrays["roles"] += roles
-        self.arrays["text"] += text
-        self.tasks.append(example.task)
-        self.cards.append(example.card)
-
-
-def build_entry(folder: Path, reader: Reader, layout: Layout, limits: Limits, workers: int | None) -> None:
-    """Tokenise all that `reader` yields, and write the arrays and the manifest into the empty `folder`.
-
-    `workers` is the number of tokenising processes. None chooses it from the size of the files.
+    Other processes may take the same steps at the same time. Once one of them has published the entry, the
+    steps do nothing.
     """
-    if isinstance(layout, InstructedLayout):
-        layout = layout.informed_by(reader)
-    manifest, rows = Manifest(parts=[part.name for part in reader.parts]), 0
-    tasks: dict[str | None, int] = {}
-    cards: dict[TaskCard | None, int] = {}
-    with ExitStack() as stack:
-        tokenise = stack.enter_context(
-            mapper(
-                partial(_tokenise, layout, limits, bool(reader.source.skip_bad_rows)),
-                workers or _workers(reader),
-            )
-        )
-        show = stack.enter_context(showing_progress(Path(reader.source.path).name))
-        files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in ARRAYS}
-        for batch in tokenise(_batches(reader)):
-            index = np.frombuffer(batch.arrays["index"], INDEX)
-            index["start"] += manifest.sizes["ids"]
-            index["text_start"] += manifest.sizes["text"]
-            index["task"] = [tasks.setdefault(task, len(tasks)) for task in batch.tasks]
-            index["card"] = [cards.setdefault(card, len(cards)) for card in batch.cards]
-            for name, content in batch.arrays.items():
-                manifest.sizes[name] += files[name].write(content) // ARRAYS[name].itemsize
-            manifest.tally.absorb(batch.tally)
-            rows += batch.rows
-            show(reader.share_read, rows)
-    manifest.tasks, manifest.cards = list(tasks), list(cards)
-    manifest.layouts, manifest.warnings = list(reader.interpreter.layouts), reader.interpreter.warnings
-    manifest.tally.absorb(reader.tally)
-    (folder / MANIFEST).write_text(manifest.as_json(), encoding="ascii")
 
+    def __init__(self, reader: Reader, layout: Layout, limits: Limits, cache: Path) -> None:
+        self.reader, self._layout, self._limits = reader, layout, limits
+        self._files = [[HashedFile(path, cache) for path in part.files] for part in reader.parts]
+        key = entry_key(reader, self._files, layout, limits)
+        self.folder, self._drafts = cache / "tokens" / key, cache / "parts" / key
+        self.size = sum(file.size for files in self._files for file in files)
+        self._languages: tuple[str, ...] = ()
+        self.shards: list[Shard] = []
 
-def _workers(reader: Reader) -> int:
-    size = sum(path.stat().st_size for part in reader.parts for path in part.files)
-    return min(size // BYTES_PER_WORKER, usable_cores(), MOST_WORKERS)
+    @property
+    def is_published(self) -> bool:
+        return is_published(self.folder)
 
+    def begin(self) -> None:
+        """Read the first row, which finds most mistakes at once, and sets the direction of translation."""
+        next(iter(self.reader))
+        self._languages = self.reader.languages
+        if isinstance(self._layout, InstructedLayout):
+            self._layout = self._layout.informed_by(self.reader)
+        self._drafts.mkdir(parents=True, exist_ok=True)
 
-def _batches(rows: Iterable[Example]) -> Iterator[list[Example]]:
-    batch, characters = [], 0
-    for row in rows:
-        batch.append(row)
-        repeats = 1 + (len(row.history) + len(row.tool_turns)) // 2  # each turn may be an example
-        characters += repeats * len(row.full_prompt) + len(row.response or "") + len(row.reasoning)
-        if len(batch) == BATCH_EXAMPLES or characters > BATCH_CHARACTERS:
-            yield batch
-            batch, characters = [], 0
-    if batch:
-        yield batch
+    def cut(self, part: int) -> None:
+        """Add the shards of one of the source's files."""
+        if self.reader.source.first_per_task:  # which rows it keeps depends on all the earlier ones
+            self.shards = [Shard(0, 0, None, self.size)]
+            return
+        with self._unless_published():
+            self.shards += cut_part(self.reader, part, self.size, self._drafts)
 
+    def finished_shards(self) -> list[Shard]:
+        """Return the shards that any process has tokenised."""
+        names = {path.name for path in self._drafts.glob("*")}
+        return self.shards if self.is_published else [shard for shard in self.shards if shard.name in names]
 
-def _tokenise(layout: Layout, limits: Limits, skips_bad_rows: bool, rows: list[Example]) -> Batch:
-    batch = Batch(rows=len(rows))
-    for row, laid_out in zip(rows, lay_out_rows(layout, rows, skips_bad_rows, batch.tally), strict=True):
-        # By this hash, the hold-out keeps a row's turns or chunks together.
-        digest = xxh3_64_intdigest(((row.response or "") if row.is_text else row.full_prompt).encode())
-        for turn, whole in laid_out:
-            for example, tokens in within_limits(turn, whole, layout, limits, batch.tally):
-                is_cut = not example.is_text and len(tokens) < len(whole)
-                batch.add(example, finished(layout, tokens, limits.max_length), digest, is_cut)
-    return batch
+    def tokenise(self, shard: Shard, shard_reader: ShardReader) -> bool:
+        """Tokenise a shard, unless that is done. Returns False if another process is at work on it."""
+        with self._unless_published(), self._locked(shard, wait=False) as is_free:
+            if is_free and not (self.is_published or is_published(self._drafts / shard.name)):
+                self._write(shard, shard_reader, self._languages, self._drafts / shard.name)
+        return is_free
+
+    def join(self, wait: bool) -> bool:
+        """Publish the entry, tokenising whatever shard is still missing or damaged.
+
+        Without `wait`, returns False if another process is doing that.
+        """
+        with self._unless_published(), locked(self._drafts / "entry.lock", wait=wait) as is_free:
+            if not is_free:
+                return False
+            if not self.is_published:
+                with drafting(self._drafts / "entry") as draft:
+                    self._join(draft)
+                    publish(draft, self.folder)
+        shutil.rmtree(self._drafts, ignore_errors=True)
+        return True
+
+    def _join(self, draft: Path) -> None:
+        interpreter, shard_reader = self.reader.interpreter, ShardReader()
+        with writing_entry(draft, [part.name for part in self.reader.parts]) as writer:
+            manifest = writer.manifest
+            manifest.languages = self._languages
+            writer.add_notes(list(interpreter.layouts), interpreter.warnings)
+            for shard in sorted(self.shards):
+                entry = self._intact(shard, shard_reader, manifest.languages, self._drafts / shard.name)
+                if manifest.languages not in ((), entry.manifest.languages):
+                    # An earlier shard has the source's first translation pair, which sets the direction.
+                    again = self._drafts / f"{shard.name}-again"
+                    entry = self._intact(shard, shard_reader, manifest.languages, again)
+                manifest.languages = entry.manifest.languages
+                writer.add_entry(entry)
+
+    def _intact(self, shard: Shard, shard_reader: ShardReader, languages: tuple[str, ...], at: Path) -> Entry:
+        with self._locked(shard, wait=True):
+            if (entry := open_entry(at, verify_bytes=math.inf)) is None:
+                self._write(shard, shard_reader, languages, at)
+        return Entry(at) if entry is None else entry
+
+    def _write(self, shard: Shard, shard_reader: ShardReader, languages: tuple[str, ...], at: Path) -> None:
+        reader = self.reader.resumed(languages)
+        rows: Iterable[Example] = reader
+        if not reader.source.first_per_task:
+            rows = reader.examples(shard_reader.records(reader, shard))
+        with drafting(at) as draft:
+            with writing_entry(draft, []) as writer:
+                for batch in in_batches(rows):
+                    skips = bool(reader.source.skip_bad_rows)
+                    writer.add_batch(tokenise(batch, self._layout, self._limits, skips))
+                writer.add_notes(list(reader.interpreter.layouts), reader.interpreter.warnings)
+                writer.manifest.languages = reader.languages
+                writer.manifest.tally.absorb(reader.tally)
+            self._check_unchanged(shard)
+            publish(draft, at, durable=False)
+
+    def _check_unchanged(self, shard: Shard) -> None:
+        """Keep tokens of other content from being stored under this key."""
+        read = self._files if self.reader.source.first_per_task else [self._files[shard.part]]
+        if any(file.has_changed() for files in read for file in files):
+            raise UserError(f"{self.reader.source.path} changed while it was read. Start again.")
+
+    def _locked(self, shard: Shard, wait: bool) -> AbstractContextManager[bool]:
+        return locked(self._drafts / "shards.lock", shard.part << 32 | shard.first, wait)
+
+    @contextmanager
+    def _unless_published(self) -> Iterator[None]:
+        """Ignore the errors that follow when another process publishes the entry and deletes the shards."""
+        try:
+            yield
+        except (OSError, Damaged):
+            if not self.is_published:
+                raise

@@ -1,11 +1,13 @@
 """The on-disk format of a token cache entry, which holds one source's examples as tokens and as text."""
 
-import json
+from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 from pydantic import BaseModel
 
+from dstrain.data.cache.arrays import DAMAGE_MARK, Damaged, StoredArray, damaged, read_json
 from dstrain.data.cache.example_text import decode_text
 from dstrain.data.example import Example, TaskCard
 from dstrain.data.tally import Tally
@@ -38,30 +40,58 @@ class Manifest(BaseModel):
 
     sizes: dict[str, int] = dict.fromkeys(ARRAYS, 0)
     """The number of items in each array."""
+    digest: str = ""
+    """A hash of the index, and so of all the tokens."""
     parts: list[str] = []
     """The names of the files, or of the Hub split, that were read."""
+    rows: int = 0
+    """The number of rows that were read, including those that were then dropped."""
     tasks: list[str | None] = []
+    task_sizes: list[int] = []
+    """The number of examples of each task."""
     cards: list[TaskCard | None] = []
     layouts: list[str] = []
     """Descriptions of how columns were mapped to examples, such as `prompt -> response`."""
+    languages: tuple[str, ...] = ()
+    """The direction of its translation pairs, if it has any."""
     warnings: list[str] = []
     tally: Tally = Tally()
 
-    def as_json(self) -> str:
-        # Unlike pydantic's own writer, json copes with file names that are not valid Unicode.
-        return json.dumps(self.model_dump(), indent=2)
-
 
 class Entry:
-    """A memory-mapped cache entry. Indexing it gives an example's `Tokens`.
+    """A cache entry, which stays on disk. Indexing it gives an example's `Tokens`.
 
-    The constructor raises OSError or ValueError if `folder` does not hold a complete entry.
+    The constructor raises `Damaged` if `folder` does not hold a complete entry, and so does a read of
+    anything that fails its checksum.
     """
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.manifest = Manifest.model_validate(json.loads((folder / MANIFEST).read_bytes()))
-        self.ids, self.roles, self.text, self.index = map(self._map, ARRAYS)
+        self.folder = folder = folder.absolute()
+        if (manifest := read_json(folder / MANIFEST)) is None:
+            raise damaged(folder / MANIFEST, "is missing, or fails its checksum")
+        self.manifest = Manifest.model_validate(manifest)
+        self._is_verified = False
+        self.arrays = {
+            name: StoredArray(folder / f"{name}.bin", dtype, self.manifest.sizes[name])
+            for name, dtype in ARRAYS.items()
+        }
+
+    @cached_property
+    def ids(self) -> np.ndarray:
+        """All the token ids. Like `roles`, `text` and `index`, it is mapped from its file, unchecked."""
+        return self._map("ids")
+
+    @cached_property
+    def roles(self) -> np.ndarray:
+        return self._map("roles")
+
+    @cached_property
+    def text(self) -> np.ndarray:
+        return self._map("text")
+
+    @cached_property
+    def index(self) -> np.ndarray:
+        return self._map("index")
 
     def _map(self, name: str) -> np.ndarray:
         if not (size := self.manifest.sizes[name]):
@@ -69,28 +99,64 @@ class Entry:
         return np.asarray(np.memmap(self.folder / f"{name}.bin", ARRAYS[name], "r", shape=size))
 
     def __len__(self) -> int:
-        return len(self.index)
+        return self.manifest.sizes["index"]
 
     def __getitem__(self, number: int) -> Tokens:
-        place = self.index[number]
-        span = slice(place["start"], place["start"] + place["length"])
-        return Tokens(self.ids[span].copy(), self.roles[span].copy(), weight=float(place["weight"]))
+        place = self.arrays["index"][number]
+        span = slice(start := int(place["start"]), start + int(place["length"]))
+        ids, roles = self.arrays["ids"][span], self.arrays["roles"][span]
+        return Tokens(ids.copy(), roles.copy(), weight=float(place["weight"]))
 
     def example(self, number: int) -> Example:
         """Return an example as text, untruncated and without its `row`."""
-        place = self.index[number]
-        text = self.text[place["text_start"] :][: place["text_length"]]
+        place = self.arrays["index"][number]
+        text = self.arrays["text"][place["text_start"] : place["text_start"] + place["text_length"]]
         task, card = self.manifest.tasks[place["task"]], self.manifest.cards[place["card"]]
         return decode_text(text.tobytes(), task, card, bool(place["is_text"]))
 
     def used_ids(self, chosen: np.ndarray, examples_at_once: int = 1 << 14) -> np.ndarray:
         """Return the sorted, distinct token ids in the examples whose indices are `chosen`."""
-        is_chosen = np.zeros(len(self), dtype=bool)
-        is_chosen[chosen] = True
         used = np.empty(0, dtype=np.int64)
-        for first in range(0, len(self), examples_at_once):
-            block = slice(first, first + examples_at_once)
-            wanted = is_chosen[block].repeat(self.index["length"][block])
-            ids = self.ids[self.index["start"][first] :][: len(wanted)][wanted]
+        for near in _groups(np.unique(chosen), examples_at_once):
+            rows = self.arrays["index"][near[0] : near[-1] + 1]
+            is_chosen = np.zeros(len(rows), dtype=bool)
+            is_chosen[near - near[0]] = True
+            wanted = is_chosen.repeat(rows["length"])
+            ids = self.arrays["ids"][rows["start"][0] : rows["start"][0] + len(wanted)][wanted]
             used = np.union1d(used, np.flatnonzero(np.bincount(ids)))
         return used
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all the arrays."""
+        return sum(array.nbytes for array in self.arrays.values())
+
+    def verify(self) -> None:
+        """Read the whole entry, and raise `Damaged` if any of it fails its checksum."""
+        for array in () if self._is_verified else self.arrays.values():
+            array.verify()
+        self._is_verified = True
+
+
+def _groups(rising: np.ndarray, span: int) -> Iterator[np.ndarray]:
+    """Split sorted numbers into groups that each lie within `span`."""
+    return filter(len, np.split(rising, np.flatnonzero(np.diff(rising // span)) + 1))
+
+
+def is_published(folder: Path) -> bool:
+    """Return whether a folder of the cache exists, and no process has found it damaged."""
+    return folder.is_dir() and not (folder / DAMAGE_MARK).exists()
+
+
+def open_entry(folder: Path, verify_bytes: float = 0) -> Entry | None:
+    """Return the entry in `folder`, or None if it is missing or damaged.
+
+    One of at most `verify_bytes` is read whole to find out. A larger one is checked as it is used.
+    """
+    try:
+        entry = Entry(folder) if is_published(folder) else None
+        if entry is not None and entry.nbytes <= verify_bytes:
+            entry.verify()
+    except Damaged:
+        return None
+    return entry

@@ -5,53 +5,90 @@ import hashlib
 import json
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
 import xxhash
 
 from dstrain.config.data import Reading
+from dstrain.data.cache.arrays import json_with_checksum, read_json
 from dstrain.data.fitting import Limits
 from dstrain.data.reading import Reader
 from dstrain.data.tokens import LAYOUT_FLAGS, Layout
 from dstrain.errors import UserError, explaining_os_error
-from dstrain.storage.atomic import write_text
 
 VERSION = 5
 """Raise this number whenever the same files and settings would give a different entry."""
 
-LARGE_FILE_BYTES = 64 << 20
+LARGE_FILE_BYTES = 1 << 18
 SETTLED_SECONDS = 5
 
 
-def entry_key(reader: Reader, layout: Layout, limits: Limits, cache: Path) -> str:
+class HashedFile:
+    """A data file with a hash of its content. A large file's is kept in `cache` until the file is touched."""
+
+    def __init__(self, path: Path, cache: Path) -> None:
+        self._path, self._cache = path, cache
+        status = _status(path)
+        self.size = status.st_size
+        self._state, self.digest = _settled_state(status), self._digest(status)
+
+    def has_changed(self) -> bool:
+        """Return whether the file now has other content than `digest` stands for."""
+        status = _status(self._path)
+        state = _settled_state(status)
+        if (state is None or state != self._state) and self._digest(status) != self.digest:
+            return True
+        self._state = state
+        return False
+
+    def _digest(self, status: os.stat_result) -> str:
+        if status.st_size < LARGE_FILE_BYTES or (state := _settled_state(status)) is None:
+            return _hash(self._path)
+        name = xxhash.xxh3_128_hexdigest(state + os.fsencode(self._path.resolve()))
+        note = self._cache / "digests" / f"{name}.json"
+        with contextlib.suppress(OSError):
+            if digest := read_json(note):
+                return digest
+        digest = _hash(self._path)
+        with contextlib.suppress(OSError):  # a read-only cache only costs the time to hash again
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(json_with_checksum(digest))
+        return digest
+
+
+def file_digest(path: Path, cache: Path) -> str:
+    """Return a hash of a file's content, which `cache` remembers if the file is large."""
+    return HashedFile(path, cache).digest
+
+
+def entry_key(reader: Reader, files: Sequence[Sequence[HashedFile]], layout: Layout, limits: Limits) -> str:
     """Return the hash of a source's files, reading settings, layout and limits that names its entry.
 
-    `cache` is the cache folder, in which the digests of large files are remembered.
+    `files` has the files of each of the reader's parts.
     """
     # Names are part of it, since an extension or a task's file name affects the reading. Folders are not.
-    parts = [(part.name, [file_digest(path, cache) for path in part.files]) for part in reader.parts]
+    parts = [
+        (part.name, [file.digest for file in own]) for part, own in zip(reader.parts, files, strict=True)
+    ]
     reading = reader.source.model_dump(include={*Reading.model_fields, "task"})
     flags = [bool(getattr(layout, flag, False)) for flag in LAYOUT_FLAGS]
     identity = [VERSION, parts, reading, layout.fingerprint, flags, asdict(limits)]
     return xxhash.xxh3_128_hexdigest(json.dumps(identity, sort_keys=True).encode())
 
 
-def file_digest(path: Path, cache: Path) -> str:
-    """Return a hash of a file's content. A large file's is kept in `cache` until the file is touched."""
-    status = path.stat()
+def _status(path: Path) -> os.stat_result:
+    with explaining_os_error(f"{path} cannot be read", UserError):
+        return path.stat()
+
+
+def _settled_state(status: os.stat_result) -> bytes | None:
+    """Return what any later write would change, or None if the last one is too recent to be sure."""
     # Any write moves ctime, which cannot be set back; but two writes within a clock tick share one.
-    if status.st_size < LARGE_FILE_BYTES or time.time() - status.st_ctime < SETTLED_SECONDS:
-        return _hash(path)
-    state = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} ".encode()
-    note = cache / "digests" / xxhash.xxh3_128_hexdigest(state + os.fsencode(path.resolve()))
-    with contextlib.suppress(OSError):
-        return note.read_text()
-    digest = _hash(path)
-    with contextlib.suppress(OSError):  # a read-only cache only costs the time to hash again
-        note.parent.mkdir(parents=True, exist_ok=True)
-        write_text(note, digest)
-    return digest
+    if time.time() - status.st_ctime < SETTLED_SECONDS:
+        return None
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} ".encode()
 
 
 def _hash(path: Path) -> str:

@@ -1,0 +1,110 @@
+"""Keep what takes a pass over all of a corpus, such as its caps, so that only the first start makes it."""
+
+import json
+import logging
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import xxhash
+
+from dstrain.data.cache.arrays import (
+    Damaged,
+    StoredArray,
+    damaged,
+    json_with_checksum,
+    read_json,
+    writing_array,
+)
+from dstrain.data.cache.entry import MANIFEST, is_published
+from dstrain.data.cache.publishing import publish, writing_cache
+from dstrain.data.cache.sharing import locked
+from dstrain.storage.atomic import drafting
+
+VERSION = 1
+"""Raise this number whenever the same entries and settings would give other results."""
+VERIFIED_BYTES = 64 << 20
+
+_NUMBER = np.dtype("<i8")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A place in the cache's `indexes` folder. Without a `cache`, results are computed and held in memory."""
+
+    cache: Path | None = None
+    key: str = ""
+    """A hash of all that the results depend on."""
+
+    def given(self, *inputs: Any) -> Self:
+        """Return the place for results that also depend on these JSON values."""
+        return replace(self, key=xxhash.xxh3_128_hexdigest(json.dumps([VERSION, self.key, inputs]).encode()))
+
+    def value(self, name: str, compute: Callable[[], Any]) -> Any:
+        """Return the JSON value that `compute` gives. `name` says in a few words what it is."""
+        folder = self._folder(name, lambda draft: compute())
+        try:
+            return compute() if folder is None else _manifest(folder)
+        except Damaged:
+            if folder is None or is_published(folder):
+                raise
+        return self.value(name, compute)
+
+    def selections(
+        self, name: str, select: Callable[[], Iterable[Iterable[np.ndarray]]]
+    ) -> Sequence[np.ndarray | StoredArray]:
+        """Return an array of examples' numbers for each stream of blocks that `select` gives."""
+
+        def write(draft: Path) -> list[int]:
+            ends = [0]
+            with writing_array(draft / "chosen.bin", _NUMBER) as writer:
+                for blocks in select():
+                    for block in blocks:
+                        writer.append(block)
+                    ends.append(writer.count)
+            return ends
+
+        if (folder := self._folder(name, write)) is None:
+            return [np.concatenate([np.empty(0, _NUMBER), *blocks]) for blocks in select()]
+        try:
+            ends = _manifest(folder)
+            whole = StoredArray(folder / "chosen.bin", _NUMBER, ends[-1])
+            if whole.nbytes <= VERIFIED_BYTES:
+                whole.verify()
+        except Damaged:
+            if is_published(folder):
+                raise
+            return self.selections(name, select)
+        return [whole.window(start, stop) for start, stop in pairwise(ends)]
+
+    def _folder(self, name: str, write: Callable[[Path], Any]) -> Path | None:
+        """Return the folder of a result, or None if it cannot be stored. `write` returns its manifest."""
+        if self.cache is None:
+            return None
+        folder = self.cache.absolute() / "indexes" / self.given(name).key
+        if is_published(folder):
+            return folder
+        if not os.access(folder.parent if folder.parent.exists() else self.cache, os.W_OK):
+            log.warning(f"The token cache {self.cache} is read-only, so each start works out {name} again.")
+            return None
+        log.info(f"Working out {name}, once for these settings.")
+        with writing_cache(self.cache):
+            folder.parent.mkdir(exist_ok=True)
+            with locked(folder.with_suffix(".lock")), drafting(folder) as draft:
+                if not is_published(folder):
+                    draft.mkdir()
+                    (draft / MANIFEST).write_text(json_with_checksum(write(draft)))
+                    publish(draft, folder)
+        return folder
+
+
+def _manifest(folder: Path) -> Any:
+    if (value := read_json(folder / MANIFEST)) is None:
+        raise damaged(folder / MANIFEST, "is missing, or fails its checksum")
+    return value
