@@ -2,11 +2,12 @@
 
     python benchmarks/large_corpus.py PAIRS.jsonl FOLDER [--rows 400000000] [--tasks 1800] [--sources 1800]
 
-It writes a synthetic token cache into FOLDER, which takes about 75 bytes a row. The index has all the rows, in
-tasks of very different sizes, but each source's rows point to the tokens of the first 3,000 pairs. Every source
-has a weight, each task is capped at ten times the mean, and a thousandth is held out. After `dstrain prepare`, a
-new process builds the run's spec and record, and takes one step's examples. It has 1,024 open files at most,
-and none of the token cache is in the page cache. The same is done for a thousand rows in one source.
+It writes a synthetic token cache into FOLDER, which takes about 75 bytes a row. The index has all the rows,
+in tasks of very different sizes, but each source's rows point to the tokens of the first 3,000 pairs. Every
+source has a weight, each task is capped at ten times the mean, and a thousandth is held out. After `dstrain
+prepare`, a new process builds the run's spec and record, and takes one step's examples. It has 1,024 open
+files at most, and none of the token cache is in the page cache. The same is done for a thousand rows in one
+source.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 from measuring import run_measured
 
 POOL_ROWS = 3000
@@ -88,6 +90,7 @@ def first_step(config: str, batch: str, place: float) -> None:
         "step_tokens": sum(map(len, examples)),
         "import_s": round(start - launch, 1),
         "first_step_s": round(ready - start, 2),
+        "resident_mb": round(psutil.Process().memory_info().rss / 1e6),
         "later_step_s": round((time.perf_counter() - ready) / 20, 3),
     }
     print(json.dumps(result))

@@ -6,8 +6,8 @@ Each row joins two random prompts of PAIRS.jsonl, and their responses. Memory is
 and its workers together, of the pages that no file backs, with shared pages counted once. It is read from
 /proc, so this needs Linux.
 
-The kill is a SIGKILL to the command and its workers, once half of the tokenising time has passed. The repeated
-work is the CPU time of both starts, less one start-up, over that of an unbroken command.
+The kill is a SIGKILL to the command and its workers, once half of the tokenising time has passed. The
+repeated work is the CPU time of both starts, less one start-up, over that of an unbroken command.
 """
 
 import argparse

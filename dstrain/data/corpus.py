@@ -67,7 +67,12 @@ class Corpus:
     @cached_property
     def lengths(self) -> np.ndarray:
         """Each example's number of tokens. A subclass whose examples have other lengths assigns it."""
-        return self.column("length")
+        [lengths] = self._derived.arrays(
+            "the lengths",
+            lambda: [(rows["length"] for p in self.portions for _, rows in p.blocks())],
+            np.int32,
+        )
+        return np.asarray(lengths)
 
     def lengths_at(self, indices: np.ndarray) -> np.ndarray:
         """Return `lengths[indices]`, without reading the rest."""
@@ -156,9 +161,12 @@ class Corpus:
 
 
 def _places(portion: Portion, is_wanted: Callable[[np.ndarray], np.ndarray]) -> Iterator[int]:
-    """Yield the places of the wanted examples. It reads little at once, as all sources do so in turn."""
-    for start in range(0, len(portion), step := 256):
-        yield from (start + np.flatnonzero(is_wanted(portion.rows(slice(start, start + step))))).tolist()
+    """Yield the places of the wanted examples. It reads little at first, as a few are usually enough."""
+    start = 0
+    while start < len(portion):
+        stop = start + min(max(start, 256), BLOCK)
+        yield from map(int, start + np.flatnonzero(is_wanted(portion.rows(slice(start, stop)))))
+        start = stop
 
 
 def load_corpora(data: DataConfig, layout: Layout, max_length: int) -> tuple[Corpus, Corpus | None]:

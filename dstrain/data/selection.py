@@ -26,7 +26,7 @@ def within_caps(
     derived = derived.given([portion.entry.manifest.digest for portion in portions], caps)
     kept = list(portions)
     if over:
-        selections = derived.selections("the caps", lambda: (_sample(p, data) for p in over.values()))
+        selections = derived.arrays("the caps", lambda: (_sample(p, data) for p in over.values()))
         for (number, portion), chosen in zip(over.items(), selections, strict=True):
             counts = portion.counts | {"left out by a cap": len(portion) - len(chosen)}
             kept[number] = Portion(portion.source, portion.entry, chosen, counts)
@@ -58,7 +58,7 @@ def hold_out(
         side = partial(_one_side, seed=seed, bar=bar)
         return chain.from_iterable((side(p, is_held=False), side(p, is_held=True)) for p in portions)
 
-    selections = derived.selections("the hold-out", select)
+    selections = derived.arrays("the hold-out", select)
     train, valid = [], []
     for portion, rest, held in zip(portions, selections[::2], selections[1::2], strict=True):
         if not len(rest):

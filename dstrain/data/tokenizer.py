@@ -65,7 +65,11 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Return each text's token ids, without BOS, EOS or any other added token."""
-        return [[token for token, _, _ in spans] for spans in self.encode_with_offsets(texts)]
+        encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)  # without offsets
+        return [
+            ids if self.control_ids.isdisjoint(ids := encoding.ids) else [s[0] for s in self._spans(encoding)]
+            for encoding in encodings
+        ]
 
     def encode_with_offsets(self, texts: Sequence[str]) -> list[list[tuple[int, int, int]]]:
         """Return each text's tokens as (id, start, end), where `text[start:end]` is the token's source."""

@@ -32,6 +32,7 @@ def prepared_spec(config: Config, verifies: bool = True) -> RunSpec:
                 if verifies:
                     corpus.verify()
                 log.debug(f"The tokens' fingerprint is {corpus.fingerprint}.")  # which the cache now keeps
+            spec.step_source(1)  # a shuffled order by tokens needs all the lengths
             if config.model.trim_vocab:
                 spec.used_ids()
             spec.meta_model()

@@ -6,9 +6,13 @@ from typer.testing import CliRunner
 from dstrain.api.prepare import prepare
 from dstrain.cli import app
 from dstrain.config.loading import dump_config
+from dstrain.data import corpus
 from dstrain.data.cache import store
+from dstrain.data.portion import Portion
 from dstrain.errors import UserError
 from dstrain.training.spec import build_run_spec
+from tests import tiny
+from tests.data.samples import spelt, zero
 
 
 def test_a_prepared_job_tokenises_nothing(make_config, pairs, tmp_path, monkeypatch):
@@ -25,3 +29,36 @@ def test_a_model_without_weights_is_found_out(make_config, masked_model, tmp_pat
     bare = shutil.copytree(masked_model(), tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
     with pytest.raises(UserError, match="has no weights"):
         prepare(make_config(tmp_path / "run", f"model.name={bare}"))
+
+
+def test_prepare_makes_every_pass_and_mends_every_source(make_config, pairs, tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "VERIFIED_BYTES", 0)
+    monkeypatch.setattr(corpus, "MOST_IN_MEMORY", 0)
+    sources = f"data.train=[{pairs}/train.jsonl, {pairs}/valid.jsonl]"
+    settings = ["data.valid_fraction=0.2", "model.trim_vocab=true", "data.order=computed"]
+    config = make_config(tmp_path / "run", sources, f"data.cache_dir={tmp_path}/cache", *settings)
+    expected = spelt(prepare(config).spec.train)
+    for name in ("ids.bin", "index.bin"):
+        shutil.rmtree(tmp_path / "cache/indexes")
+        for path in tmp_path.glob(f"cache/tokens/*/{name}"):
+            zero(path, 8, 64)
+        prepare(config)
+        with monkeypatch.context() as patch:
+            patch.setattr(store, "_build", None)
+            patch.setattr(Portion, "blocks", None)
+            patch.setattr(corpus, "reduce", None)
+            spec = build_run_spec(config)
+            assert spec.record("fp32", None, needs_base=False).valid_data
+            assert set(spec.used_ids()) > set(spec.step_source(1)[0].ids)
+            assert spelt(spec.train) == expected
+
+
+def test_ranks_prepare_the_tokens_of_one_process(make_config, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [r | {"id": "x" * 2000} for r in tiny.make_rows(500)])
+    alone, shared = (
+        prepare(
+            make_config(tmp_path, f"data.train={rows}", f"data.cache_dir={tmp_path}/{ranks}"), ranks=ranks
+        )
+        for ranks in (None, 2)
+    )
+    assert (len(shared.spec.train), shared.spec.train.fingerprint) == (500, alone.spec.train.fingerprint)

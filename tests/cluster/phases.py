@@ -3,6 +3,7 @@
 import atexit
 import os
 import time
+from collections import Counter
 from functools import wraps
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from dstrain.training.train_module import TrainModule
 from tests.cluster import faults
 
 METHOD = f"method.name={__name__}:Phased"
+_SHARDS_MADE = Counter()
 
 
 class Phased(Diffusion):
@@ -44,7 +46,10 @@ def _tokenised(builder, shard):
     name = Path(builder.reader.source.path).stem
     with Path("tokenised").open("a") as record:
         print(name, file=record)
-    return f"tokenising {name}"
+    with Path("shards").open("a") as record:
+        print(os.environ.get("RANK"), shard.name, file=record)
+    _SHARDS_MADE[name] += 1
+    return f"tokenising {name}" + f", shard {_SHARDS_MADE[name]}" * (_SHARDS_MADE[name] > 1)
 
 
 if "TEST_FAULT" in os.environ or ("TEST_FAULTS" in os.environ and "SLURM_JOB_ID" in os.environ):

@@ -61,5 +61,12 @@ def corpora(train, max_length=512, layout=None, **data):
     return load_corpora(DataConfig.parse({"train": train, **data}), layout or Letters(), max_length)
 
 
+def zero(path, start, count):
+    """Overwrite some of a file's bytes, as a failing disk might."""
+    with Path(path).open("r+b") as file:
+        file.seek(start)
+        file.write(bytes(count))
+
+
 def spelt(corpus):
     return ["".join(map(chr, corpus[index].ids)) for index in range(len(corpus))]

@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 import dstrain
+from dstrain.api.prepare import prepare
 from dstrain.config.loading import dump_config
+from dstrain.data.cache.entry import Entry
 from dstrain.inference.replicas import ROWS_AT_ONCE
 from tests import tiny
 from tests.cluster import faults, phases
@@ -92,6 +94,25 @@ def test_generate_is_requeued_and_goes_on_to_the_same_answers(slurm, config):
     ending = slurm.ending(job)
     assert (ending["JobState"], ending["Restarts"]) == ("COMPLETED", "1"), log.read_text()
     assert Path("out.jsonl").read_bytes() == Path("whole.jsonl").read_bytes()
+
+
+def test_prepare_spreads_over_nodes_and_goes_on_after_a_requeue(slurm, make_config):
+    tiny.write_rows(Path("rows.jsonl"), [row | {"id": "x" * 4000} for row in tiny.make_rows(1000)])
+    config = make_config("run", phases.METHOD, "data.train=rows.jsonl", "data.workers=1")
+    Path("config.yaml").write_text(dump_config(config))
+    planned = faults.schedule(("tokenising rows, shard 3", "hold", None))
+    words = ["--signal-lead", "2", "--", "prepare", "config.yaml", "data.cache_dir=cache"]
+    job, log = slurm.submit(*TWO_NODES, *words, **planned)
+    slurm.wait_for_pause(job, log)
+    slurm.ask("scancel", "--signal=USR2", job)
+    ending = slurm.ending(job)
+    assert (ending["JobState"], ending["Restarts"]) == ("COMPLETED", "1"), log.read_text()
+    assert log.read_text().count("train: 1,000 examples") == 1
+    ranks, shards = zip(*map(str.split, Path("shards").read_text().splitlines()), strict=True)
+    assert set(ranks) == {"0", "1"}
+    assert 10 < len(set(shards)) >= len(shards) - 2  # each rank lost at most the shard that it was making
+    [entry] = Path("cache/tokens").iterdir()
+    assert Entry(entry).manifest == prepare(config).spec.train.portions[0].entry.manifest
 
 
 def test_scancel_saves_and_never_requeues(slurm, config):

@@ -14,7 +14,7 @@ from dstrain.data.cache.batch import in_batches, tokenise
 from dstrain.data.cache.entry import Entry, is_published, open_entry
 from dstrain.data.cache.key import HashedFile, entry_key
 from dstrain.data.cache.publishing import publish
-from dstrain.data.cache.shards import Shard, ShardReader, cut_part
+from dstrain.data.cache.shards import SMALLEST_SHARD, Shard, ShardReader, cut_part
 from dstrain.data.cache.sharing import locked
 from dstrain.data.cache.writer import writing_entry
 from dstrain.data.example import Example
@@ -85,7 +85,7 @@ class EntryBuilder:
             if not self.is_published:
                 with drafting(self._drafts / "entry") as draft:
                     self._join(draft)
-                    publish(draft, self.folder)
+                    publish(draft, self.folder, durable=self.size >= SMALLEST_SHARD)
         shutil.rmtree(self._drafts, ignore_errors=True)
         return True
 

@@ -29,7 +29,6 @@ VERSION = 1
 """Raise this number whenever the same entries and settings would give other results."""
 VERIFIED_BYTES = 64 << 20
 
-_NUMBER = np.dtype("<i8")
 
 log = logging.getLogger(__name__)
 
@@ -56,31 +55,32 @@ class Derived:
                 raise
         return self.value(name, compute)
 
-    def selections(
-        self, name: str, select: Callable[[], Iterable[Iterable[np.ndarray]]]
+    def arrays(
+        self, name: str, compute: Callable[[], Iterable[Iterable[np.ndarray]]], dtype: type = np.int64
     ) -> Sequence[np.ndarray | StoredArray]:
-        """Return an array of examples' numbers for each stream of blocks that `select` gives."""
+        """Return an array for each stream of blocks that `compute` gives."""
+        kind = np.dtype(dtype).newbyteorder("<")
 
         def write(draft: Path) -> list[int]:
             ends = [0]
-            with writing_array(draft / "chosen.bin", _NUMBER) as writer:
-                for blocks in select():
+            with writing_array(draft / "numbers.bin", kind) as writer:
+                for blocks in compute():
                     for block in blocks:
                         writer.append(block)
                     ends.append(writer.count)
             return ends
 
         if (folder := self._folder(name, write)) is None:
-            return [np.concatenate([np.empty(0, _NUMBER), *blocks]) for blocks in select()]
+            return [np.concatenate([np.empty(0, kind), *map(np.copy, blocks)]) for blocks in compute()]
         try:
             ends = _manifest(folder)
-            whole = StoredArray(folder / "chosen.bin", _NUMBER, ends[-1])
+            whole = StoredArray(folder / "numbers.bin", kind, ends[-1])
             if whole.nbytes <= VERIFIED_BYTES:
                 whole.verify()
         except Damaged:
             if is_published(folder):
                 raise
-            return self.selections(name, select)
+            return self.arrays(name, compute, dtype)
         return [whole.window(start, stop) for start, stop in pairwise(ends)]
 
     def _folder(self, name: str, write: Callable[[Path], Any]) -> Path | None:
@@ -100,7 +100,7 @@ class Derived:
                 if not is_published(folder):
                     draft.mkdir()
                     (draft / MANIFEST).write_text(json_with_checksum(write(draft)))
-                    publish(draft, folder)
+                    publish(draft, folder, durable=True)
         return folder
 
 

@@ -32,21 +32,26 @@ class HashedFile:
         self._path, self._cache = path, cache
         status = _status(path)
         self.size = status.st_size
-        self._state, self.digest = _settled_state(status), self._digest(status)
+        self._state, self._seen, self._is_settled = _state(status), time.monotonic(), _is_settled(status)
+        self.digest = self._digest(status)
 
     def has_changed(self) -> bool:
         """Return whether the file now has other content than `digest` stands for."""
         status = _status(self._path)
-        state = _settled_state(status)
-        if (state is None or state != self._state) and self._digest(status) != self.digest:
-            return True
-        self._state = state
-        return False
+        if _state(status) != self._state:
+            self._state, self._seen = _state(status), time.monotonic()
+        elif self._is_settled:
+            return False
+        # A file server's clock may be ahead, so the time for which the state has held counts too.
+        is_settled = _is_settled(status) or time.monotonic() - self._seen >= SETTLED_SECONDS
+        is_same = self._digest(status) == self.digest
+        self._is_settled = is_settled and is_same
+        return not is_same
 
     def _digest(self, status: os.stat_result) -> str:
-        if status.st_size < LARGE_FILE_BYTES or (state := _settled_state(status)) is None:
+        if status.st_size < LARGE_FILE_BYTES or not _is_settled(status):
             return _hash(self._path)
-        name = xxhash.xxh3_128_hexdigest(state + os.fsencode(self._path.resolve()))
+        name = xxhash.xxh3_128_hexdigest(_state(status) + os.fsencode(self._path.resolve()))
         note = self._cache / "digests" / f"{name}.json"
         with contextlib.suppress(OSError):
             if digest := read_json(note):
@@ -83,12 +88,14 @@ def _status(path: Path) -> os.stat_result:
         return path.stat()
 
 
-def _settled_state(status: os.stat_result) -> bytes | None:
-    """Return what any later write would change, or None if the last one is too recent to be sure."""
-    # Any write moves ctime, which cannot be set back; but two writes within a clock tick share one.
-    if time.time() - status.st_ctime < SETTLED_SECONDS:
-        return None
+def _state(status: os.stat_result) -> bytes:
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} ".encode()
+
+
+def _is_settled(status: os.stat_result) -> bool:
+    """Return whether any further write would change the file's state."""
+    # Any write moves ctime, which cannot be set back; but two writes within a clock tick share one.
+    return time.time() - status.st_ctime >= SETTLED_SECONDS
 
 
 def _hash(path: Path) -> str:

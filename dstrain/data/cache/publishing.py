@@ -10,7 +10,7 @@ from dstrain.errors import UserError
 from dstrain.storage.atomic import discard, sync
 
 
-def publish(draft: Path, folder: Path, durable: bool = True) -> None:
+def publish(draft: Path, folder: Path, durable: bool) -> None:
     """Rename `draft` to `folder`, unless another builder got there first. It replaces a damaged one.
 
     Without `durable`, a power cut may leave it damaged, which its checksums then show.

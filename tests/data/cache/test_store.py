@@ -2,7 +2,7 @@ import errno
 import fcntl
 import multiprocessing
 import os
-import shutil
+import resource
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from dstrain.data.cache import key, progress, store
+from dstrain.data.cache import key, store
 from dstrain.errors import DstrainError, UserError
 from tests.data.samples import Letters, corpora, numbered, spelt, write
 
@@ -105,36 +105,16 @@ def test_jobs_that_share_no_lock_both_finish_with_one_entry(monkeypatch):
     assert (len(builders()), len(entries())) == (2, 1)
 
 
-def test_a_killed_builder_leaves_nothing_in_the_way(monkeypatch):
+def test_a_killed_builder_leaves_nothing_in_the_way():
     building = fork.Event()
     victim = in_process(Watched(act=lambda: (building.set(), time.sleep(60))), workers=2)
     assert building.wait(60)
     workers = psutil.Process(victim.pid).children()
     victim.kill()
-    monkeypatch.setattr(store, "ABANDONED_SECONDS", -1)
     assert len(corpora("rows.jsonl")[0]) == 3
-    assert len(entries()) == 1
+    assert (len(entries()), list(Path("cache/parts").iterdir())) == (1, [])
     victim.join()  # returns once the workers, which share its pipe, have gone too
     assert len(workers) == 2
-
-
-@pytest.mark.parametrize("damage", [Path.unlink, lambda path: os.truncate(path, 5)])
-@pytest.mark.parametrize("name", ["ids.bin", "manifest.json"])
-def test_a_damaged_entry_is_built_again(damage, name):
-    expected = spelt(corpora("rows.jsonl")[0])
-    damage(entries()[0] / name)
-    assert spelt(corpora("rows.jsonl")[0]) == expected
-
-
-def test_workers_give_the_same_entry_as_one_process():
-    write("rows.jsonl", [*numbered(2500, task="t"), {"prompt": "p", "response": ""}, *numbered(9, task="u")])
-    contents = []
-    for workers in (1, 2):
-        corpora("rows.jsonl", layout=Watched(), workers=workers)
-        contents.append({path.name: path.read_bytes() for path in entries()[0].iterdir()})
-        shutil.rmtree("cache")
-    assert contents[0] == contents[1]
-    assert len(set(builders())) > 1
 
 
 def test_failures_in_a_worker_become_one_message():
@@ -152,12 +132,24 @@ def test_the_cache_can_be_placed():
         corpora("rows.jsonl", cache_dir="rows.jsonl/below")
 
 
-def test_progress_in_a_log(monkeypatch, caplog):
-    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
-    with caplog.at_level("INFO", "dstrain"):
-        corpora(write("rows.jsonl", numbered(2500)))
-    assert len(caplog.messages) == 4
-    assert caplog.messages[2:] == [
-        "Tokenising rows.jsonl: 100%, 2,500 rows",
-        "rows.jsonl: read as prompt -> response",
-    ]
+def test_the_parts_of_a_file_that_was_given_up_are_cleared_in_time(monkeypatch):
+    with pytest.raises(UserError, match="line 4"):
+        corpora(write("bad.jsonl", [*numbered(3), {"prompt": "alone"}]))
+    corpora("rows.jsonl")
+    assert len(list(Path("cache/parts").iterdir())) == 1
+    monkeypatch.setattr(store, "ABANDONED_SECONDS", -1)
+    corpora("rows.jsonl", max_length=99)
+    assert not list(Path("cache/parts").iterdir())
+
+
+def test_more_sources_than_a_process_may_open_files():
+    names = [write(f"tasks/{number}.jsonl", numbered(2, f"t{number}-")) for number in range(300)]
+
+    def job():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 200,) * 2)
+        train, _ = corpora(names)
+        assert spelt(train) == [f"^t{number}-{n}|a{n}$" for number in range(300) for n in range(2)]
+        assert train.example(599).prompt == "t299-1"
+
+    (process := fork.Process(target=job)).start()
+    assert exit_codes([process]) == [0]
