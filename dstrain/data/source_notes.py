@@ -35,7 +35,7 @@ def report_sources(portions: Sequence[Portion]) -> None:
     for warning, group in warnings.items():
         log.warning(f"{_names(group)}: {warning}")
     for reason, group in reasons.items():
-        log.warning(f"{_names(group)}: {_counted(reason, group)}")
+        log.warning((_lost if reason in LOST_TEXT else _counted)(reason, group))
     for layout, group in layouts.items():
         log.info(f"{_names(group)}: read as {layout}")
 
@@ -45,13 +45,21 @@ def _names(portions: Sequence[Portion]) -> str:
 
 
 def _counted(reason: str, portions: Sequence[Portion]) -> str:
-    manifests = [portion.entry.manifest for portion in portions]
-    count, first = sum(m.tally.counts[reason] for m in manifests), manifests[0].tally.samples[reason][0]
-    if reason not in LOST_TEXT:
-        return f"{count:,} {reason}. The first is {first}"
-    rows = sum(manifest.rows for manifest in manifests)
+    tallies = [portion.entry.manifest.tally for portion in portions]
+    count = sum(tally.counts[reason] for tally in tallies)
+    return f"{_names(portions)}: {count:,} {reason}. The first is {tallies[0].samples[reason][0]}"
+
+
+def _lost(reason: str, portions: Sequence[Portion]) -> str:
+    """Describe the source that loses the largest share, which a total would hide."""
+    worst = max(portions, key=lambda p: p.entry.manifest.tally.counts[reason] / p.entry.manifest.rows)
+    rows, tally = worst.entry.manifest.rows, worst.entry.manifest.tally
+    count = tally.counts[reason]
     share = f"{count / rows:.1%}" if count / rows >= 0.001 else "under 0.1%"
+    elsewhere = sum(portion.entry.manifest.tally.counts[reason] for portion in portions) - count
+    others = f", and {elsewhere:,} in other sources, which `dstrain preview` lists" * bool(elsewhere)
     return (
-        f"{count:,} of {rows:,} rows ({share}) {reason}. The first is {first}. "
+        f"{worst.source.path}: {count:,} of {rows:,} rows ({share}) {reason}{others}. "
+        f"The first is {tally.samples[reason][0]}. "
         "To keep that text, use another model, or add its characters with model.add_tokens."
     )

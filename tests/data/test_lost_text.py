@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 from dstrain.data.tokenizer import Tokenizer
 from dstrain.data.tokens import Role, Tokens
 from tests import tiny, tiny_lms
-from tests.data.samples import corpora, write
+from tests.data.samples import corpora, numbered, write
 
 
 @dataclass(frozen=True)
@@ -59,3 +59,11 @@ def test_line_breaks_count_only_within_a_response(caplog):
     [warning] = warnings_of(stock, rows, caplog)
     assert "1 of 4 rows (25.0%) with line breaks in the response" in warning
     assert "line 3: '\\n' in 'one\\n  two'" in warning
+
+
+def test_a_large_source_does_not_hide_a_small_one_that_is_all_lost(caplog):
+    large = write("large.jsonl", [*numbered(99), {"prompt": "é", "response": "a"}])
+    small = write("small.jsonl", numbered(2, "你"))
+    corpora([large, small], layout=Plain(Tokenizer(tiny.make_tokenizer())))
+    assert "small.jsonl: 2 of 2 rows (100.0%) with text that" in caplog.text
+    assert "and 1 in other sources" in caplog.text
