@@ -23,6 +23,7 @@ from dstrain.errors import UserError
 
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".tab", ".txt", ".parquet", ".arrow")
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
+SOURCE_KEYS = ("data.train", "data.valid")
 TEXT = "text"
 """The usual name of the column of plain text."""
 
@@ -259,7 +260,7 @@ def source_with(path: str, options: dict[str, Any]) -> Source:
     for key, value in options.items():
         if key in ("weight", "max_examples", "max_per_task"):
             raise UserError(f"'{key}' applies to training only. To read fewer rows, use first_per_task.")
-        if key.startswith("columns."):
+        if str(key).startswith("columns."):
             key, value = "columns", {**settings.get("columns", {}), key.removeprefix("columns."): value}
         settings[key] = value
     return Source.parse(settings)

@@ -1,23 +1,27 @@
 """Load a validated `Config` from a YAML file, a recipe or a mapping, with command-line overrides."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from dstrain import recipes
+from dstrain.config.data import SOURCE_KEYS
 from dstrain.config.schema import ALTERNATIVES, Config
 from dstrain.config.yaml_text import dump_yaml, parse_argument, parse_yaml, plain_copy, read_limited
 from dstrain.errors import UserError, did_you_mean, similar_path
 
 ConfigSource = str | Path | Mapping[str, Any] | Config
+Overrides = Iterable[str] | Mapping[str, Any]
+"""Assignments such as `"train.lr=1e-4"`, or a dict such as `{"train.lr": 1e-4}`."""
 
 
-def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
+def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     """Read a config, apply `section.key=value` overrides, and validate the result.
 
     Args:
         source: The path of a YAML file, a bundled recipe's name, a mapping of sections, or a `Config`.
-        overrides: Assignments whose values are YAML. Setting one key of a pair of alternatives, such as
+        overrides: Assignments whose values are YAML, or a mapping of keys to values, in which a mapping
+            changes only the keys that it has. Setting one key of a pair of alternatives, such as
             `train.steps`, clears the other (`train.epochs`).
 
     Example:
@@ -35,7 +39,11 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     else:
         hint = similar_path(source) or f" {did_you_mean(str(source), recipes.names())}"
         raise UserError(f"'{source}' is neither a config file nor a bundled recipe.{hint}")
-    for key, value in parse_assignments(overrides).items():
+    if isinstance(overrides, Mapping):
+        changes = dict(_dotted(plain_copy(overrides, "The dict of overrides")))
+    else:
+        changes = parse_assignments(overrides)
+    for key, value in changes.items():
         _override(values, key, value)
     values = plain_copy(values, "With its overrides, the config")
     # A section whose keys are all commented out is as good as absent.
@@ -69,6 +77,15 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
             raise UserError(f"'{assignment}' is not of the form key=value, such as train.lr=1e-4.")
         values[key] = parse_argument(value, f"The value of {key}")
     return values
+
+
+def _dotted(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        # A source is replaced whole: the settings of the old one are not meant for the new.
+        if value and isinstance(value, dict) and prefix + key not in SOURCE_KEYS:
+            yield from _dotted(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
 
 
 def _override(values: dict[str, Any], key: str, value: Any) -> None:

@@ -2,13 +2,19 @@
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
+from datetime import date
+from enum import Enum
+from numbers import Number
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 import yaml
+from pydantic import BaseModel
 
+from dstrain.config.arguments import plain_numbers, shown
 from dstrain.config.scalars import Unquoted, as_typed, read_word
 from dstrain.errors import UserError, explaining_os_error
 
@@ -17,6 +23,7 @@ MAX_BYTES = 2 << 20
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
 
+_VALUE_TYPES = (str, bytes, Number, NoneType, Path, Set, range, Enum, date, BaseModel)
 _TAG = "tag:yaml.org,2002:"
 _PLAIN = "plain"
 _SCALAR_TAGS = {"int": (int,), "float": (float, int), "bool": (bool,), "null": (type(None),)}
@@ -61,6 +68,10 @@ def plain_copy(values: Any, name: str) -> Any:
             return {copied(str(key), depth + 1): copied(inner, depth + 1) for key, inner in value.items()}
         if isinstance(value, list | tuple):
             return [copied(inner, depth + 1) for inner in value]
+        if not isinstance(value := plain_numbers(value), _VALUE_TYPES):
+            raise UserError(
+                f"{name} holds {shown(value)}, but a setting is text, a number, a list or a dict."
+            )
         return str(value) if isinstance(value, Path) else copy.copy(value)
 
     return copied(values, 0)
