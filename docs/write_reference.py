@@ -20,6 +20,7 @@ INTRODUCTION = """\
 The public functions, their results, and the classes for writing a method. `python docs/write_reference.py`
 writes this page from the docstrings, and a test keeps the two equal. [Configuration](configuration.md) lists
 the keys of a config. A `Source`, from `dstrain.config.data`, is a path with [reading settings](data.md).
+`Data` is that, a name or `Rows`. [From Python](from-python.md) explains those, `Prompt` and `Metrics`.
 
 The tests run every example, with tiny models. The examples assume `import dstrain`, and these names:
 

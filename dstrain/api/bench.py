@@ -1,19 +1,22 @@
 """Measure how fast a config trains."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dstrain.config.loading import ConfigSource, load_config
+from dstrain.config.arguments import check_at_least, checked
+from dstrain.config.loading import ConfigSource, Overrides
 from dstrain.distributed.launch import reporting_errors_once, run_job
 from dstrain.distributed.worker import Job
 from dstrain.errors import UserError
+from dstrain.preflight.inputs import open_config
 
 
+@checked
 def bench(
     config: ConfigSource,
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
     *,
     ranks: int | None = None,
     steps: int = 5,
@@ -28,7 +31,8 @@ def bench(
 
     Args:
         config: A YAML file, a bundled recipe's name, or a dict of the same settings.
-        overrides: Settings to change, each as `"section.key=value"` with a YAML value.
+        overrides: Settings to change, each as `"section.key=value"` with a YAML value, or a dict such as
+            `{"data.train": rows}`.
         ranks: The number of local processes to start. By default one for each GPU, or one without a GPU.
             Under a launcher, leave it out.
         steps: The number of steps to time. It is rounded up to a multiple of `Method.period`.
@@ -54,7 +58,7 @@ def bench(
     """
     file = Path(trace).expanduser().absolute() if trace else None
     with reporting_errors_once():
-        loaded = load_config(config, overrides).anchored()
+        check_at_least(0, prompt_tokens=prompt_tokens, response_tokens=response_tokens)
         if min([steps, warmup, *sweep]) < 1:
             raise UserError("The steps, the warm-up and the sizes of a sweep must each be at least 1.")
         if file and (file.is_dir() or not (file.parent.is_dir() and os.access(file.parent, os.W_OK))):
@@ -62,12 +66,13 @@ def bench(
                 f"Cannot write the trace to {trace}. Name a file in a folder that you can write to."
             )
     synthetic = bool(synthetic or prompt_tokens or response_tokens)
-    arguments = {
-        "config": loaded.model_dump(mode="json"),
-        "lengths": {"prompt": prompt_tokens, "response": response_tokens} if synthetic else None,
-        "sizes": sorted(set(sweep)) or [loaded.train.micro_batch_tokens],
-        "warmup": warmup,
-        "steps": steps,
-        "trace": file and str(file),
-    }
-    return run_job(Job("dstrain.profiling.benchmark:bench_on_rank", arguments), ranks)
+    with open_config(config, overrides, on_ranks=True) as loaded:
+        arguments = {
+            "config": loaded.anchored().model_dump(mode="json"),
+            "lengths": {"prompt": prompt_tokens, "response": response_tokens} if synthetic else None,
+            "sizes": sorted(set(sweep)) or [loaded.train.micro_batch_tokens],
+            "warmup": warmup,
+            "steps": steps,
+            "trace": file and str(file),
+        }
+        return run_job(Job("dstrain.profiling.benchmark:bench_on_rank", arguments), ranks)

@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+from dstrain.config.arguments import checked
 from dstrain.distributed.launch import run_job
 from dstrain.distributed.worker import Job
 from dstrain.preflight.diagnosis import Diagnosis, Finding
 
 
+@checked
 def doctor(output: str | Path = ".", *, ranks: int | None = None) -> Diagnosis:
     """Check the library versions, devices, DeepSpeed, all-reduce, shared storage and kernels on every rank.
 

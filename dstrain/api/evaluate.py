@@ -1,17 +1,20 @@
 """Score a model, or its saved predictions."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dstrain.config.data import Source, as_source
+from dstrain.config.arguments import as_type, check_at_least, checked
+from dstrain.data.memory.files import RowFiles
+from dstrain.data.memory.sources import Data, source_of
 from dstrain.data.reading import read_examples
 from dstrain.distributed.launch import reporting_errors_once
 from dstrain.errors import UserError
 from dstrain.evaluation.answers import Answer, required_fields
+from dstrain.evaluation.functions import Metrics, split_metrics
 from dstrain.evaluation.saved_answers import SavedAnswers
 from dstrain.evaluation.settings import EvaluationSettings
 from dstrain.evaluation.summary import summarise
+from dstrain.preflight.inputs import check_ranks_agree
 
 if TYPE_CHECKING:  # scoring a file needs no PyTorch
     from dstrain.inference.replicas import Loaded
@@ -20,10 +23,11 @@ if TYPE_CHECKING:  # scoring a file needs no PyTorch
 DEFAULT_METRICS = ("bleu", "chrf")
 
 
+@checked
 def evaluate(
     model: "str | Path | Loaded",
-    data: str | Path | Source,
-    metrics: Sequence[str] = DEFAULT_METRICS,
+    data: Data,
+    metrics: Metrics = DEFAULT_METRICS,
     *,
     ranks: int | None = None,
     **options: Any,
@@ -33,11 +37,11 @@ def evaluate(
     Args:
         model: An exported folder, an adapter, a run folder, a library of experts, a Hub name, or a model from
             `dstrain.load`.
-        data: The rows to score, each with a prompt and a response: a file, a glob, a folder, a Hub name or a
-            `Source`.
+        data: The rows to score, each with a prompt and a response: a file, a glob, a folder, a Hub name, a
+            `Source` or [rows in memory](from-python.md).
         metrics: Any of `bleu`, `bleu_uncased`, `bleu_2`, `bleu_2_uncased`, `chrf`, `rouge_1`, `rouge_2`,
             `rouge_l`, `exact_match`, `number_match`, `distinct_2`, `accuracy`, `accuracy_norm`, `loss` and
-            `elbo`.
+            `elbo`, and any [functions](from-python.md#metrics-of-your-own) of `(predictions, references)`.
         ranks: The number of local processes, each with a full copy of the model. By default one for each GPU.
             A single rank, or a loaded model, runs in this process. Under a launcher, leave it out.
         **options: The fields of `EvaluationSettings` (`limit`, `templates`, `shots`, `shots_from`,
@@ -54,33 +58,49 @@ def evaluate(
     Example:
         >>> dstrain.evaluate("runs/de-en", "test.jsonl", ["exact_match"], decoding={"steps": 4}, limit=200)
         {'exact_match': 100.0}
+        >>> def words(predictions, references):
+        ...     return sum(len(text.split()) for text in predictions) / len(predictions)
+        >>> dstrain.evaluate("runs/de-en", [{"prompt": "rot oder blau", "response": "red or blue"}], [words])
+        {'words': 3.0}
     """
-    with reporting_errors_once():
-        required_fields(metrics)
-        from dstrain.inference.evaluation import evaluate_rows
-        from dstrain.inference.replicas import Inference, run_on_replicas
+    with RowFiles() as files:
+        with reporting_errors_once():
+            names, functions = split_metrics(metrics)
+            required_fields(names)
+            from dstrain.inference.evaluation import evaluate_rows
+            from dstrain.inference.function_scores import with_function_scores
+            from dstrain.inference.replicas import Inference, Loaded, run_on_replicas
 
-        given = Inference.model_fields.keys() & options.keys()
-        inference = Inference.parse({key: options.pop(key) for key in given})
-        settings = EvaluationSettings.parse({"data": as_source(data), "metrics": metrics, **options})
-    arguments = {"values": settings.model_dump(mode="json")}
-    return run_on_replicas(evaluate_rows, arguments, model, inference, ranks)
+            model = as_type(model, str | Path | Loaded, "model")
+            given = Inference.model_fields.keys() & options.keys()
+            inference = Inference.parse({key: options.pop(key) for key in given})
+            if not isinstance(shots := options.get("shots_from"), str | Path | None):
+                options["shots_from"] = source_of(shots, "shots_from", files)
+            options |= {"data": source_of(data, "data", files), "has_functions": bool(functions)}
+            settings = EvaluationSettings.parse({"metrics": names, **options})
+        if not isinstance(model, Loaded):
+            check_ranks_agree(files)
+        arguments = {"values": settings.model_dump(mode="json")}
+        scores = run_on_replicas(evaluate_rows, arguments, model, inference, ranks)
+    return with_function_scores(scores, functions, settings)
 
 
+@checked
 def evaluate_predictions(
-    predictions: str | Path | Source,
-    metrics: Sequence[str] = DEFAULT_METRICS,
+    predictions: Data,
+    metrics: Metrics = DEFAULT_METRICS,
     *,
     limit: int | None = None,
     per_task: bool = False,
     per_category: bool = False,
 ) -> dict[str, Any]:
-    """Score a file of saved predictions, without loading a model.
+    """Score saved predictions, without loading a model.
 
     Args:
-        predictions: A file that `dstrain.generate` or `dstrain.evaluate` wrote, or a `Source` for it.
-        metrics: Metric names, as for `dstrain.evaluate`. `loss`, `elbo` and the accuracies need a file
-            that `dstrain.evaluate` wrote with those metrics, since they read saved likelihoods.
+        predictions: A file that `dstrain.generate` or `dstrain.evaluate` wrote, a `Source` for it, or
+            rows in memory that each have a `prediction`, as `dstrain.generate` returns them.
+        metrics: Names and functions, as for `dstrain.evaluate`. `loss`, `elbo` and the accuracies need a
+            file that `dstrain.evaluate` wrote with those metrics, since they read saved likelihoods.
         limit: Score only this many rows, from the start.
         per_task: Add each task's scores as `tasks`, and their mean as `task_mean`.
         per_category: Add each category's scores as `categories`, and their mean as `category_mean`.
@@ -94,13 +114,16 @@ def evaluate_predictions(
         >>> evaluate_predictions("predictions.jsonl", ["exact_match", "rouge_l"])
         {'exact_match': 100.0, 'rouge_l': 100.0}
     """
-    required_fields(metrics)
-    source = as_source(predictions)
-    if (newer := SavedAnswers.beside(Path(source.path).expanduser())).exist():
-        raise UserError(
-            f"The command that writes {source.path} has not finished, so the file is missing or out of date. "
-            f"Run that command again, or delete {newer.folder} to give it up."
-        )
-    examples = list(read_examples(source))[:limit]
-    rows = [(Answer.from_row(example, metrics), example) for example in examples]
-    return summarise(metrics, rows, per_task, per_category)
+    names, functions = split_metrics(metrics)
+    required_fields([*names, *functions])
+    check_at_least(1, limit=limit)
+    with RowFiles() as files:
+        source = source_of(predictions, "predictions", files)
+        if (newer := SavedAnswers.beside(Path(source.path).expanduser())).exist():
+            raise UserError(
+                f"The command that writes {source.path} has not finished, so the file is missing or out of "
+                f"date. Run that command again, or delete {newer.folder} to give it up."
+            )
+        examples = list(read_examples(source))[:limit]
+        rows = [(Answer.from_row(example, [*names, *functions]), example) for example in examples]
+        return summarise([*names, *functions], rows, per_task, per_category)

@@ -4,8 +4,13 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from dstrain.config.data import Source, as_source
+from dstrain.config.arguments import checked
 from dstrain.config.experts import KEYS, QUERIES
+from dstrain.data.example import Example
+from dstrain.data.locate import Purpose
+from dstrain.data.memory.files import RowFiles
+from dstrain.data.memory.prompts import prompt_row
+from dstrain.data.memory.sources import Data, source_of
 from dstrain.data.reading import read_examples
 from dstrain.errors import UserError
 from dstrain.experts.embedder import Embedder
@@ -15,10 +20,11 @@ from dstrain.experts.retrieval import Router, key_text, sample
 log = logging.getLogger(__name__)
 
 
+@checked
 def add_expert(
     library: str | Path,
     model: str | Path,
-    data: str | Path | Source,
+    data: Data,
     *,
     name: str | None = None,
     keys: int = KEYS,
@@ -33,7 +39,7 @@ def add_expert(
         model: A peft LoRA adapter, an exported folder, a run folder or a Hub name. It must have been tuned
             from the library's base model.
         data: Prompts of the expert's task, whose embeddings become its retrieval keys: a file, a glob, a
-            folder, a Hub name or a `Source`.
+            folder, a Hub name, a `Source`, or rows or prompts in memory.
         name: The expert's name. By default the rows' `task`, which must then be the same in all of them.
         keys: The most prompts to sample as retrieval keys.
         base: For a new library, its base model. By default the one that `model` was tuned from.
@@ -57,7 +63,7 @@ def add_expert(
     place.check_place()
     if keys < 1:
         raise UserError(f"--keys is {keys}, but an expert needs at least 1.")
-    examples = list(read_examples(as_source(data), need_response=False, purpose="train"))
+    examples = _prompts(data, "train")
     name = _checked_name(name, {example.task for example in examples})
     place.recover()
     if place.has(name) and not replace:
@@ -79,6 +85,12 @@ def add_expert(
     return expert
 
 
+def _prompts(data: Data, purpose: Purpose) -> list[Example]:
+    with RowFiles() as files:
+        source = source_of(data, "data", files, prompt_row)
+        return list(read_examples(source, need_response=False, purpose=purpose))
+
+
 def _checked_name(name: str | None, tasks: set[str | None]) -> str:
     if name is None and len(tasks) == 1:
         [name] = tasks
@@ -89,12 +101,14 @@ def _checked_name(name: str | None, tasks: set[str | None]) -> str:
     return name
 
 
-def route(library: str | Path, data: str | Path | Source, *, queries: int = QUERIES) -> dict[str, Any]:
+@checked
+def route(library: str | Path, data: Data, *, queries: int = QUERIES) -> dict[str, Any]:
     """Retrieve the expert for some rows: each sampled row votes for the expert that has its nearest key.
 
     Args:
         library: The library's folder.
-        data: Rows with a prompt, which need no response: a file, a glob, a folder, a Hub name or a `Source`.
+        data: Rows with a prompt, which need no response: a file, a glob, a folder, a Hub name, a `Source`,
+            or rows or prompts in memory.
         queries: The most rows that vote. They are sampled with a fixed seed.
 
     Returns:
@@ -108,7 +122,7 @@ def route(library: str | Path, data: str | Path | Source, *, queries: int = QUER
     if queries < 1:
         raise UserError(f"--queries is {queries}, but a vote needs at least 1.")
     found = open_library(library)
-    examples = list(read_examples(as_source(data), need_response=False))
+    examples = _prompts(data, "test")
     router = Router(found, Embedder.of(found))
     result: dict[str, Any] = router.route(examples, queries)._asdict()
     if len({example.task for example in examples}) > 1:

@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from dstrain.config.arguments import checked
 from dstrain.config.schema import ModelConfig, anchor
 from dstrain.errors import explaining_os_error
 from dstrain.models.hf.export_format import SHARD_BYTES
@@ -15,6 +16,7 @@ from dstrain.storage.tensors import check_dtype
 log = logging.getLogger(__name__)
 
 
+@checked
 def export(
     run: str | Path,
     output: str | Path,

@@ -1,21 +1,29 @@
-"""Generate responses to the prompts in a file, or to one prompt, or fill in a text's gaps."""
+"""Generate responses to the prompts in a file or in memory, or to one prompt, or fill in a text's gaps."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dstrain.config.data import Source, as_source
+from dstrain.config.arguments import checked
+from dstrain.config.data import DATA_SUFFIXES
 from dstrain.data.example import Example
+from dstrain.data.formats.record import BadRow
+from dstrain.data.memory.files import RowFiles
+from dstrain.data.memory.prompts import prompt_row
+from dstrain.data.memory.sources import Data, source_of
 from dstrain.errors import UserError
 from dstrain.inference.model import Model, as_diffusion
 from dstrain.inference.predictions import answer_rows
 from dstrain.inference.replicas import Inference, Loaded, Replicas, run_on_replicas
 from dstrain.methods.base import Method
+from dstrain.preflight.inputs import check_ranks_agree
 
 
+@checked
 def generate(
     model: str | Path | Loaded,
-    source: str | Path | Source,
+    source: Data,
     output: str | Path | None = None,
     *,
     ranks: int | None = None,
@@ -26,7 +34,8 @@ def generate(
     Args:
         model: An exported folder, an adapter, a run folder, a library of experts, a Hub name, or a model from
             `dstrain.load`.
-        source: Rows with a prompt: a file, a glob, a folder, a Hub name or a `Source`.
+        source: Rows with a prompt: a file, a glob, a folder, a Hub name, a `Source`, or
+            [rows in memory](from-python.md), among which a row may also be a text or a conversation.
         output: A JSON Lines file to write the returned rows to.
         ranks: The number of local processes, each with a full copy of the model. By default one for each GPU.
             A single rank, or a loaded model, runs in this process. Under a launcher, leave it out.
@@ -43,10 +52,26 @@ def generate(
         >>> rows[0]
         {'prompt': 'Hund und Katze', 'response': 'dog and cat', 'prediction': 'dog and cat'}
     """
-    arguments = {"source": as_source(source).model_dump(mode="json"), "output": output and str(output)}
-    return run_on_replicas(answer_rows, arguments, model, Inference.parse(inference), ranks)
+    options = Inference.parse(inference)
+    with RowFiles() as files:
+        rows = source_of(source, "source", files, _row_to_answer)
+        if not isinstance(model, Loaded):
+            check_ranks_agree(files)
+        arguments = {"source": rows.model_dump(mode="json"), "output": output and str(output)}
+        return run_on_replicas(answer_rows, arguments, model, options, ranks)
 
 
+def _row_to_answer(item: Any) -> Mapping[str, Any]:
+    if isinstance(item, str) and not item.strip():  # the reader would skip it, and shift the later answers
+        raise BadRow("the prompt is empty.")
+    if isinstance(item, str) and item.endswith(DATA_SUFFIXES) and os.path.isfile(item):  # noqa: PTH113
+        raise BadRow(
+            f"'{item}' is a file, but the texts in a list are prompts. For several files, use a glob."
+        )
+    return prompt_row(item)
+
+
+@checked
 def generate_one(model: str | Path | Loaded, prompt: str, **inference: Any) -> dict[str, Any]:
     """Generate a response to one prompt in this process, as `dstrain generate --prompt` does.
 
@@ -72,6 +97,7 @@ def generate_one(model: str | Path | Loaded, prompt: str, **inference: Any) -> d
     return answer.model_dump()
 
 
+@checked
 def infill_one(model: str | Path | Loaded, parts: Sequence[str | int], **inference: Any) -> str:
     """Fill in one text's gaps in this process, as `dstrain generate --prefix` does.
 

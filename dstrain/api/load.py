@@ -4,13 +4,15 @@ from pathlib import Path
 
 import torch
 
+from dstrain.config.arguments import checked
 from dstrain.inference.experts import Experts
 from dstrain.inference.model import Model, placement
 from dstrain.inference.replicas import load_model
 
 
+@checked
 def load(
-    model: str | Path, *, device: str | torch.device | None = None, precision: str = "auto"
+    model: str | Path, *, device: str | int | torch.device | None = None, precision: str = "auto"
 ) -> Model | Experts:
     """Load a model, or a library of experts, into this process for inference.
 

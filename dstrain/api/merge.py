@@ -7,10 +7,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from dstrain.config.data import Source, as_source
+from dstrain.config.arguments import checked
 from dstrain.config.experts import TRIALS
 from dstrain.config.schema import anchor
 from dstrain.data.example import Example
+from dstrain.data.memory.files import RowFiles
+from dstrain.data.memory.sources import Data, source_of
 from dstrain.errors import UserError, explaining_os_error
 from dstrain.evaluation.answers import required_fields
 from dstrain.evaluation.settings import EvaluationSettings
@@ -28,6 +30,7 @@ from dstrain.storage.tensors import check_dtype
 log = logging.getLogger(__name__)
 
 
+@checked
 def merge(
     models: Sequence[str | Path],
     output: str | Path,
@@ -36,7 +39,7 @@ def merge(
     base: str | None = None,
     library: str | Path | None = None,
     dtype: str | None = None,
-    search: str | Path | Source | None = None,
+    search: Data | None = None,
     metric: str = "loss",
     trials: int = TRIALS,
     limit: int | None = None,
@@ -55,7 +58,7 @@ def merge(
         library: The folder of the library that holds `models`.
         dtype: `fp32`, `bf16` or `fp16`. By default the first model's, or `fp32` for adapters.
         search: Validation rows on which to search for the best weights, in place of `weights`: a file, a
-            glob, a folder, a Hub name or a `Source`.
+            glob, a folder, a Hub name, a `Source` or rows in memory.
         metric: The metric that the search optimises: any one of `dstrain.evaluate`.
         trials: The most sets of weights that the search tries.
         limit: Search on only this many rows, from the start.
@@ -106,13 +109,15 @@ def _checked_weights(weights: Sequence[float] | None, count: int, is_searched: b
     return weights
 
 
-def _validation_rows(data: str | Path | Source, metric: str, limit: int | None, trials: int) -> list[Example]:
+def _validation_rows(data: Data, metric: str, limit: int | None, trials: int) -> list[Example]:
     if trials < 1:
         raise UserError(f"--trials is {trials}, but a search needs at least 1.")
     required_fields([metric])
-    settings = EvaluationSettings.parse({"data": as_source(data), "metrics": [metric], "limit": limit})
-    examples = settings.examples_for(template=None, purpose="valid")
-    settings.check(examples)
+    with RowFiles() as files:
+        source = source_of(data, "search", files)
+        settings = EvaluationSettings.parse({"data": source, "metrics": [metric], "limit": limit})
+        examples = settings.examples_for(template=None, purpose="valid")
+        settings.check(examples)
     return examples
 
 

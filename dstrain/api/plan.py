@@ -1,10 +1,10 @@
 """Estimate whether a job fits in memory, and how long it will take."""
 
 import glob
-from collections.abc import Iterable
 from pathlib import Path
 
-from dstrain.config.loading import ConfigSource, load_config
+from dstrain.config.arguments import check_at_least, checked
+from dstrain.config.loading import ConfigSource, Overrides
 from dstrain.config.schema import Config
 from dstrain.errors import UserError
 from dstrain.planning.duration import Rates
@@ -13,12 +13,14 @@ from dstrain.planning.rehearsal import with_rehearsal
 from dstrain.planning.result import Plan, plan_of
 from dstrain.planning.synthetic import SyntheticLengths
 from dstrain.planning.workload import workload_of
+from dstrain.preflight.inputs import open_config
 from dstrain.scheduler.site import Site
 
 
+@checked
 def plan(
     config: ConfigSource,
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
     *,
     site: Site | None = None,
     rehearse: bool = False,
@@ -34,7 +36,8 @@ def plan(
 
     Args:
         config: A YAML file, a bundled recipe's name, or a dict of the same settings.
-        overrides: Settings to change, each as `"section.key=value"` with a YAML value.
+        overrides: Settings to change, each as `"section.key=value"` with a YAML value, or a dict such as
+            `{"data.train": rows}`.
         site: The cluster's shape, as a `dstrain.scheduler.site.Site`: `nodes`, `gpus_per_node`, `gpu_memory`,
             `tasks_per_node` and `mem`. By default one node with one GPU. No site file is read.
         rehearse: Also run rank 0 alone on this machine, with fake collectives, and measure its peak memory.
@@ -56,15 +59,19 @@ def plan(
         >>> plan.ranks, plan.precision, plan.fits
         (16, 'bf16', True)
     """
-    loaded, cluster = load_config(config, overrides), Cluster.of(site or Site())
+    cluster = Cluster.of(site or Site())
+    check_at_least(
+        0, prompt_tokens=prompt_tokens, response_tokens=response_tokens, tflops=tflops, bandwidth=bandwidth
+    )
     if 0 in (tflops, bandwidth):
         raise UserError("--tflops and --bandwidth must be above 0.")
-    synthetic = bool(synthetic or prompt_tokens or response_tokens or not _data_is_here(loaded))
-    lengths = SyntheticLengths(prompt_tokens, response_tokens) if synthetic else None
-    with workload_of(loaded, cluster.ranks, lengths) as workload:
-        job = PlannedJob.of(workload, cluster)
-    result = plan_of(job, loaded.model.name, Rates.assumed(cluster, tflops, bandwidth))
-    return with_rehearsal(result, job, loaded, lengths) if rehearse else result
+    with open_config(config, overrides) as loaded:
+        synthetic = bool(synthetic or prompt_tokens or response_tokens or not _data_is_here(loaded))
+        lengths = SyntheticLengths(prompt_tokens, response_tokens) if synthetic else None
+        with workload_of(loaded, cluster.ranks, lengths) as workload:
+            job = PlannedJob.of(workload, cluster)
+        result = plan_of(job, loaded.model.name, Rates.assumed(cluster, tflops, bandwidth))
+        return with_rehearsal(result, job, loaded, lengths) if rehearse else result
 
 
 def _data_is_here(config: Config) -> bool:

@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
+from dstrain.config.arguments import checked
 from dstrain.errors import UserError, explaining_os_error
 from dstrain.extras import require
 from dstrain.storage import atomic
 from dstrain.studies.history import read_histories
 
 
+@checked
 def report(*runs: str | Path, output: str | Path | None = None) -> Path:
     """Write one self-contained HTML page with the curves, samples and settings of one or more runs.
 
@@ -25,6 +27,8 @@ def report(*runs: str | Path, output: str | Path | None = None) -> Path:
         >>> print(dstrain.report("runs/de-en"))
         runs/de-en/report.html
     """
+    if not runs:
+        raise UserError("Name at least one run folder to report on.")
     require("report", "A report")
     from dstrain.studies.page import page
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from dstrain.checkpoint.manifest import Damage, find_damage, read_manifest
+from dstrain.config.arguments import checked
 from dstrain.runs.export_origin import export_is_current
 from dstrain.runs.folder import open_run
 from dstrain.runs.jsonl import last_record
@@ -49,6 +50,7 @@ class Status:
     """The folder of the final export, if there is one and it has the latest checkpoint's weights."""
 
 
+@checked
 def status(run: str | Path, *, verify: bool = False) -> Status:
     """Read a run's progress and check its checkpoints. A job may be training in the folder meanwhile.
 

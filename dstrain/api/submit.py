@@ -2,14 +2,16 @@
 
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from dstrain.config.arguments import checked
 from dstrain.config.experts import ExpertsConfig
-from dstrain.config.loading import ConfigSource, dump_config, load_config
+from dstrain.config.loading import ConfigSource, Overrides, dump_config
 from dstrain.config.schema import Config
 from dstrain.errors import UserError
+from dstrain.preflight.inputs import open_config
 from dstrain.scheduler.arrays import is_too_large, largest_array
 from dstrain.scheduler.checks import check_request
 from dstrain.scheduler.sbatch import BatchJob, require_sbatch, submit_job
@@ -30,9 +32,10 @@ class Submission:
     """The job's log file, or None if nothing was queued."""
 
 
+@checked
 def submit(
     config: ConfigSource,
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
     *,
     site: Site,
     accept_changes: bool = False,
@@ -48,7 +51,8 @@ def submit(
 
     Args:
         config: A YAML file, a bundled recipe's name, or a dict of the same settings.
-        overrides: Settings to change, each as `"section.key=value"` with a YAML value.
+        overrides: Settings to change, each as `"section.key=value"` with a YAML value, or a dict such as
+            `{"data.train": rows}`.
         site: What to ask Slurm for, as a `dstrain.scheduler.site.Site`, whose fields are the flags of
             `dstrain submit`. `load_site` in that module reads a site file.
         accept_changes: Resume although the config or the data has changed since the last checkpoint.
@@ -68,7 +72,19 @@ def submit(
         >>> "#SBATCH --nodes=2" in submit("my.yaml", site=site, dry_run=True).script
         True
     """
-    frozen = load_config(config, overrides).anchored()
+    with open_config(config, overrides, keep=True) as loaded:
+        return _submit_run(loaded.anchored(), site, accept_changes, check, dry_run, experts, max_parallel)
+
+
+def _submit_run(
+    frozen: Config,
+    site: Site,
+    accept_changes: bool,
+    check: bool,
+    dry_run: bool,
+    experts: bool,
+    max_parallel: int | None,
+) -> Submission:
     output = Path(frozen.output)
     arguments = ("train", "--accept-changes") if accept_changes else ("train",)
     job = BatchJob(site, output.name, _log_folder(site, output / "slurm"), arguments, dump_config(frozen))
@@ -93,6 +109,7 @@ def submit(
     return _hand_over(job, dry_run)
 
 
+@checked
 def submit_command(
     arguments: Sequence[str], *, site: Site, on_ranks: bool, dry_run: bool = False
 ) -> Submission:
@@ -116,6 +133,8 @@ def submit_command(
         >>> "evaluate runs/de-en --data test.jsonl" in job.script, job.job_id
         (True, None)
     """
+    if not arguments:
+        raise UserError("arguments is empty. Give the words that follow `dstrain`, such as evaluate.")
     if not on_ranks:
         if site.nodes > 1 or site.tasks > 1:
             log.info(f"`dstrain {arguments[0]}` is one process, so the job asks for one task on one node.")

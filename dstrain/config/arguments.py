@@ -81,6 +81,13 @@ def as_type(value: Any, annotation: Any, name: str) -> Any:
     raise UserError(f"{name} is {shown(value)}, but it must be {_described(annotation)}.{hint}")
 
 
+def check_at_least(least: int, **arguments: float | None) -> None:
+    """Raise `UserError` for an argument that is given, and is below `least`."""
+    for name, value in arguments.items():
+        if value is not None and value < least:
+            raise UserError(f"{name} is {value}, but it must be at least {least}.")
+
+
 def plain_numbers(value: Any) -> Any:
     """Return a NumPy scalar, or those in a dict, as Python's own. Any other value stays as it is."""
     if type(value) is dict:

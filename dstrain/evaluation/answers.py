@@ -11,10 +11,12 @@ from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, ValidationEr
 from dstrain.data.example import Example
 from dstrain.errors import UserError
 from dstrain.evaluation import metrics
+from dstrain.evaluation.functions import MetricFunction, merged
 
 Likelihood = tuple[FiniteFloat, NonNegativeInt]
 """A text's summed log-probability, and the number of tokens in that sum."""
 Variance = Annotated[FiniteFloat, Field(ge=0)]
+Metric = str | MetricFunction
 ELBO_ERROR = "elbo_stderr"
 
 
@@ -40,7 +42,7 @@ class Answer(BaseModel):
     """Which of a library's experts answered."""
 
     @classmethod
-    def from_row(cls, example: Example, names: Sequence[str]) -> "Answer":
+    def from_row(cls, example: Example, names: Sequence[Metric]) -> "Answer":
         """Read the answer from a row of a predictions file, which must hold what the metrics `names` need."""
         fields = required_fields(names)
         for field in fields:
@@ -120,28 +122,38 @@ BY_LIKELIHOOD: dict[str, tuple[str, Callable[[Sequence[Answer], Sequence[Example
 """The metrics that need likelihoods, not text: the `Answer` field that each reads, and its function."""
 
 
-def required_fields(names: Sequence[str]) -> list[str]:
+def required_fields(names: Sequence[Metric]) -> list[str]:
     """Return the fields of `Answer` that the metrics `names` read. An unknown name raises `UserError`.
 
     Example:
         >>> required_fields(["bleu", "chrf", "loss"])
         ['prediction', 'response_likelihood']
     """
-    metrics.check_metrics(names, BY_LIKELIHOOD)
-    return sorted({BY_LIKELIHOOD[name][0] if name in BY_LIKELIHOOD else "prediction" for name in names})
+    metrics.check_metrics([name for name in names if isinstance(name, str)], BY_LIKELIHOOD)
+    fields: dict[Metric, str] = {name: field for name, (field, _) in BY_LIKELIHOOD.items()}
+    return sorted({fields.get(name, "prediction") for name in names})
 
 
-def score(names: Iterable[str], answers: Sequence[Answer], examples: Sequence[Example]) -> dict[str, float]:
+def score(
+    names: Iterable[Metric], answers: Sequence[Answer], examples: Sequence[Example]
+) -> dict[str, float]:
     """Compute the metrics `names` over one answer for each example.
 
     `loss` is the mean negative log-likelihood of a token, in nats, and `elbo` is a bound on it, which comes
-    with its standard error. All the others run from 0 to 100.
+    with its standard error. All the other built-in ones run from 0 to 100.
     """
     predictions = [answer.prediction or "" for answer in answers]
+    names = list(names)
     scores = {
         name: BY_LIKELIHOOD[name][1](answers, examples)
         if name in BY_LIKELIHOOD
         else metrics.score([name], predictions, examples)[name]
         for name in names
+        if isinstance(name, str)
     }
-    return scores | _elbo_error(answers) if "elbo" in scores else scores
+    if "elbo" in scores:
+        scores |= _elbo_error(answers)
+    for function in names:
+        if isinstance(function, MetricFunction):
+            scores = merged(scores, function.score(predictions, examples))
+    return scores

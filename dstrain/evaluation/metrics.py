@@ -103,6 +103,12 @@ def _without_thought(prediction: str, right: Sequence[str]) -> str:
     return prediction if any(END_THINK in answer for answer in right) else split_thought(prediction)[1]
 
 
+def texts_to_compare(predictions: Sequence[str], examples: Sequence[Example]) -> tuple[list[str], References]:
+    """Return the predictions as the text metrics see them, and each one's right answers."""
+    references = list(map(right_answers, examples))
+    return list(map(_without_thought, predictions, references)), references
+
+
 def score(names: Iterable[str], predictions: Sequence[str], examples: Sequence[Example]) -> dict[str, float]:
     """Compute the text metrics `names` over one prediction for each example.
 
@@ -110,6 +116,5 @@ def score(names: Iterable[str], predictions: Sequence[str], examples: Sequence[E
         >>> score(["exact_match"], ["4", "7"], [Example("2 + 2?", "4"), Example("3 + 3?", "6")])
         {'exact_match': 50.0}
     """
-    references = list(map(right_answers, examples))
-    predictions = list(map(_without_thought, predictions, references))
+    predictions, references = texts_to_compare(predictions, examples)
     return {name: METRICS[name](predictions, references) for name in names}

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from dstrain.config.base import Settings
-from dstrain.config.data import Reading, Source
+from dstrain.config.data import Reading, Source, as_source
 from dstrain.config.instructions import Instructions
 from dstrain.data.example import Example
 from dstrain.data.instructions import Prompter
@@ -23,16 +23,18 @@ class EvaluationSettings(Settings):
 
     data: Source
     """The rows to evaluate on."""
-    metrics: tuple[str, ...] = Field(min_length=1)
+    metrics: tuple[str, ...]
     """The names of the metrics, such as `bleu` or `accuracy`."""
+    has_functions: bool = False
+    """Internal: whether the caller also has metrics of its own, for which it needs the texts back."""
     limit: PositiveInt | None = None
     """Score only this many rows, from the start."""
     templates: tuple[str, ...] = ()
     """Prompt templates, such as `Translate: {de}`. Each row is asked once with each; scores are averaged."""
     shots: NonNegativeInt = 0
     """The number of few-shot examples before each prompt."""
-    shots_from: str | Path | None = None
-    """The source of the few-shot examples. By default they are other rows of `data`."""
+    shots_from: str | Path | Source | None = None
+    """The source of the few-shot examples, or rows in memory. By default they are other rows of `data`."""
     shot_seed: int = 0
     """The seed that chooses the few-shot examples."""
     instructions: Instructions | None = None
@@ -46,6 +48,11 @@ class EvaluationSettings(Settings):
     output: Path | None = None
     """The JSON Lines file in which to save the predictions."""
 
+    @property
+    def answer_fields(self) -> list[str]:
+        """Internal: the fields of `Answer` that the metrics read."""
+        return sorted({*required_fields(self.metrics), *["prediction"] * self.has_functions})
+
     def examples_for(self, template: str | None, purpose: Purpose = "test") -> list[Example]:
         """Read the examples to ask, with `template`, the instructions, the limit and the shots applied."""
         source = Source.parse(self.data.model_dump() | {"template": template}) if template else self.data
@@ -57,14 +64,16 @@ class EvaluationSettings(Settings):
         pool = rows
         if self.shots_from:
             reading = source.model_dump(include={*Reading.model_fields, "task"})
-            pool = list(read_examples(Source(path=str(self.shots_from), **reading), purpose="train"))
+            given = self.shots_from if isinstance(self.shots_from, Source) else as_source(self.shots_from)
+            own = given.model_dump(exclude_defaults=True) | ({"template": template} if template else {})
+            pool = list(read_examples(Source.parse(reading | own), purpose="train"))
         return with_shots(rows[: self.limit], pool, self.shots, self.shot_seed)
 
     def check(self, examples: Sequence[Example]) -> None:
         """Refuse rows that cannot be scored, before any weights load."""
         if self.shots_from and not self.shots:
             raise UserError("--shots-from needs --shots, the number of rows to put before each prompt.")
-        fields = required_fields(self.metrics)
+        fields = self.answer_fields
         for example in examples:
             if example.is_text and "prediction" in fields:
                 raise UserError(

@@ -9,14 +9,15 @@ from typing import Any
 from dstrain.data.example import Example
 from dstrain.data.rows.cells import is_blank, lookup
 from dstrain.errors import UserError
-from dstrain.evaluation.answers import ELBO_ERROR, Answer, score
+from dstrain.evaluation.answers import ELBO_ERROR, Answer, Metric, score
+from dstrain.evaluation.functions import merged
 
 Row = tuple[Answer, Example]
 Scores = dict[str, float]
 
 
 def summarise(
-    names: Sequence[str], rows: Sequence[Row], per_task: bool, per_category: bool = False
+    names: Sequence[Metric], rows: Sequence[Row], per_task: bool, per_category: bool = False
 ) -> dict[str, Any]:
     """Compute the metrics `names` over `rows`, and return the scores by metric.
 
@@ -27,18 +28,19 @@ def summarise(
     templates = _by_template(names, rows)
     summary: dict[str, Any] = _mean(templates.values())
     if len(templates) > 1:
-        spread = {name: _spread([scores[name] for scores in templates.values()]) for name in names}
-        summary |= {"templates": templates, "spread": spread}
+        scored = [name for name in summary if name != ELBO_ERROR]
+        spread = {name: _spread([scores[name] for scores in templates.values()]) for name in scored}
+        summary = merged(summary, {"templates": templates, "spread": spread})
     if per_task:
         tasks = _by_group(names, rows, task_of)
-        summary |= {"tasks": tasks, "task_mean": _mean(tasks.values())}
+        summary = merged(summary, {"tasks": tasks, "task_mean": _mean(tasks.values())})
     if per_category:
         categories = _by_group(names, rows, category_of)
-        summary |= {"categories": categories, "category_mean": _mean(categories.values())}
+        summary = merged(summary, {"categories": categories, "category_mean": _mean(categories.values())})
     return summary
 
 
-def by_task(names: Sequence[str], rows: Sequence[Row]) -> dict[str, Scores]:
+def by_task(names: Sequence[Metric], rows: Sequence[Row]) -> dict[str, Scores]:
     """Return each task's scores. Rows without a task are grouped under ""."""
     return _by_group(names, rows, lambda example: example.task or "")
 
@@ -61,12 +63,14 @@ def category_of(example: Example) -> str:
     return str(category)
 
 
-def _by_group(names: Sequence[str], rows: Sequence[Row], key: Callable[[Example], str]) -> dict[str, Scores]:
+def _by_group(
+    names: Sequence[Metric], rows: Sequence[Row], key: Callable[[Example], str]
+) -> dict[str, Scores]:
     groups = _grouped(rows, lambda answer, example: key(example))
     return {name: _mean(_by_template(names, group).values()) for name, group in groups.items()}
 
 
-def _by_template(names: Sequence[str], rows: Sequence[Row]) -> dict[str, Scores]:
+def _by_template(names: Sequence[Metric], rows: Sequence[Row]) -> dict[str, Scores]:
     groups = _grouped(rows, lambda answer, example: answer.prompt_template or "")
     return {
         template: score(names, [answer for answer, _ in group], [example for _, example in group])

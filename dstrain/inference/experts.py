@@ -10,11 +10,14 @@ import torch
 import xxhash
 from pydantic import PositiveInt
 
+from dstrain.config.arguments import checked
 from dstrain.config.base import Settings
 from dstrain.config.experts import QUERIES
 from dstrain.data.cache.key import file_digest
 from dstrain.data.cache.store import cache_folder
 from dstrain.data.example import Example
+from dstrain.data.memory.prompts import Prompt, read_prompts
+from dstrain.data.memory.tables import Rows
 from dstrain.errors import UserError
 from dstrain.evaluation.saved_answers import digest
 from dstrain.experts.embedder import Embedder
@@ -59,17 +62,19 @@ class Experts:
     def generate(self, prompts: str, **options: Any) -> str: ...
     @overload
     def generate(self, prompts: Sequence[str | Example], **options: Any) -> list[str]: ...
-    def generate(self, prompts: str | Sequence[str | Example], **options: Any) -> str | list[str]:
+    @overload
+    def generate(self, prompts: Prompt | Rows, **options: Any) -> str | list[str]: ...
+    def generate(self, prompts: Prompt | Rows, **options: Any) -> str | list[str]:
         """Retrieve an expert for each prompt, and generate its response.
 
         Args:
-            prompts: One text, or a sequence of texts or `Example` objects. For retrieval, all prompts without
+            prompts: One prompt or several, as for `Model.generate`. For retrieval, all prompts without
                 a `task` count as one task, so by default plain texts all go to one expert.
             **options: The routing fields of `Inference` (`route`, `queries`, `expert`), and decoding settings
                 as for `Model.generate`.
 
         Returns:
-            One response for one text, and otherwise a list of responses in the prompts' order.
+            One response for one prompt, and otherwise a list of responses in the prompts' order.
 
         Example:
             >>> experts = dstrain.load("runs/library")
@@ -78,19 +83,17 @@ class Experts:
             >>> answers = experts.generate(["Hund Katze", "rot blau"], route="row", max_new_tokens=8)
             >>> answer = experts.generate("eins zwei drei", expert="numbers")
         """
-        if isinstance(prompts, str):
-            return self.generate([prompts], **options)[0]
+        examples, is_single = read_prompts(prompts)
         routing = Routing.parse(
             {key: options.pop(key) for key in Routing.model_fields.keys() & options.keys()}
         )
-        examples = [Example(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
         chosen, texts = self.choose(examples, routing), [""] * len(examples)
         for name in dict.fromkeys(chosen):
             model, places = self.model(name), [place for place, own in enumerate(chosen) if own == name]
             request = Request([examples[place] for place in places], places, model.method.decoding(options))
             for place, generation in zip(places, model.answer(request), strict=True):
                 texts[place] = generation.text
-        return texts
+        return texts[0] if is_single else texts
 
     def choose(self, examples: Sequence[Example], routing: Routing) -> list[str]:
         """Return the name of the expert that is to answer each example."""
@@ -106,6 +109,7 @@ class Experts:
         """The retriever over the experts' keys. Its first use loads the embedder."""
         return Router(self.library, Embedder.of(self.library, device=str(self._device)), self.names)
 
+    @checked
     def model(self, name: str) -> Model:
         """Load one expert by name.
 

@@ -10,8 +10,11 @@ from typing import Any, cast, overload
 import torch
 import xxhash
 
+from dstrain.config.arguments import checked
 from dstrain.config.schema import MethodConfig
 from dstrain.data.example import Example
+from dstrain.data.memory.prompts import Prompt, read_prompts
+from dstrain.data.memory.tables import Rows
 from dstrain.distributed.devices import check_device, choose_precision, usable_gpus
 from dstrain.distributed.memory import keeping_freed_memory
 from dstrain.errors import UserError
@@ -52,29 +55,33 @@ class Model:
     def generate(self, prompts: str, **decoding: Any) -> str: ...
     @overload
     def generate(self, prompts: Sequence[str | Example], **decoding: Any) -> list[str]: ...
-    def generate(self, prompts: str | Sequence[str | Example], **decoding: Any) -> str | list[str]:
+    @overload
+    def generate(self, prompts: Prompt | Rows, **decoding: Any) -> str | list[str]: ...
+    def generate(self, prompts: Prompt | Rows, **decoding: Any) -> str | list[str]:
         """Generate a response to each prompt.
 
         Args:
-            prompts: One text, or a sequence of texts or `Example` objects. An `Example` can also hold earlier
-                turns of a conversation.
+            prompts: One prompt, or a list, a DataFrame or a Dataset of them. A prompt is a text, a list of
+                messages, an `Example`, or a row as a dict, which is read as a file's row is.
             **decoding: Settings that replace those in `method.decoding` of the model's run, such as `steps`,
                 `max_new_tokens` or `temperature`. Which there are depends on the method.
 
         Returns:
-            One response for one text, and otherwise a list of responses in the prompts' order.
+            One response for one prompt, and otherwise a list of responses in the prompts' order.
 
         Example:
             >>> model = dstrain.load("runs/de-en")
             >>> model.generate(["Hund und Katze", "rot oder blau"], steps=4)
             ['dog and cat', 'red or blue']
+            >>> model.generate([{"role": "user", "content": "rot oder blau"}])
+            'red or blue'
         """
-        if isinstance(prompts, str):
-            return self.generate([prompts], **decoding)[0]
-        examples = [Example(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
+        examples, is_single = read_prompts(prompts)
         request = Request(examples, range(len(examples)), self.method.decoding(decoding))
-        return [generation.text for generation in self.answer(request)]
+        texts = [generation.text for generation in self.answer(request)]
+        return texts[0] if is_single else texts
 
+    @checked
     @torch.no_grad()
     def infill(
         self,
@@ -141,9 +148,14 @@ def as_diffusion(method: Method, purpose: str) -> Diffusion:
     return method
 
 
-def placement(device: str | torch.device | None, precision: str) -> tuple[torch.device, torch.dtype]:
+def placement(device: str | int | torch.device | None, precision: str) -> tuple[torch.device, torch.dtype]:
     """Resolve and check the `device` and `precision` arguments of `dstrain.load`."""
-    place = torch.device(device or ("cuda" if usable_gpus() else "cpu"))
+    try:
+        place = torch.device(device or ("cuda" if usable_gpus() else "cpu"))
+    except RuntimeError:
+        raise UserError(
+            f"The device is '{device}', but it must be one such as cpu, cuda or cuda:1."
+        ) from None
     check_device(place)
     if precision not in ("auto", "bf16", "fp32"):
         raise UserError(f"The precision is '{precision}', but it must be auto, bf16 or fp32.")

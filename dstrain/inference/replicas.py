@@ -16,6 +16,7 @@ from rich.console import Console
 from rich.progress import track
 
 from dstrain.data.example import Example
+from dstrain.data.memory.files import without_temporary_folders
 from dstrain.distributed.identity import launched_identity
 from dstrain.distributed.launch import run_job
 from dstrain.distributed.ranks import Ranks
@@ -99,7 +100,7 @@ class Replicas:
             saved = SavedAnswers.beside(output)
         else:
             name = Path(self.model).resolve() if isinstance(self.model, str) else None
-            saved = SavedAnswers.in_cache(name, self.inference, command)
+            saved = SavedAnswers.in_cache(name, self.inference, without_temporary_folders(command))
         yield replace(self, saved=saved if rows > ROWS_AT_ONCE else None)
         if self.is_main:
             saved.clear()
