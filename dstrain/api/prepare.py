@@ -1,14 +1,15 @@
 """Do the parts of a job that need a network or only a CPU, before the job starts."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from dstrain.config.loading import ConfigSource, load_config
+from dstrain.config.arguments import checked
+from dstrain.config.loading import ConfigSource, Overrides
 from dstrain.data.cache.store import cache_folder
 from dstrain.distributed.console import without_messages
-from dstrain.distributed.launch import reporting_errors_once, run_job
+from dstrain.distributed.launch import run_job
 from dstrain.distributed.worker import Job
+from dstrain.preflight.inputs import open_config
 from dstrain.preflight.preparation import prepared_spec
 from dstrain.training.spec import RunSpec, build_run_spec
 
@@ -25,7 +26,8 @@ class Prepared:
     """The local folder with the model's files."""
 
 
-def prepare(config: ConfigSource, overrides: Iterable[str] = (), *, ranks: int | None = None) -> Prepared:
+@checked
+def prepare(config: ConfigSource, overrides: Overrides = (), *, ranks: int | None = None) -> Prepared:
     """Fill the token cache, fetch the model, and check that it has the tensors that training needs.
 
     A job with the same config then starts at once, and needs no network. The cache's checksums are checked,
@@ -33,7 +35,8 @@ def prepare(config: ConfigSource, overrides: Iterable[str] = (), *, ranks: int |
 
     Args:
         config: A YAML file, a bundled recipe's name, or a dict of the same settings.
-        overrides: Settings to change, each as `"section.key=value"` with a YAML value.
+        overrides: Settings to change, each as `"section.key=value"` with a YAML value, or a dict such as
+            `{"data.train": rows}`.
         ranks: The number of ranks that share the tokenising: local ones, or all that a launcher has started.
             By default this process does it, with its workers.
 
@@ -45,13 +48,12 @@ def prepare(config: ConfigSource, overrides: Iterable[str] = (), *, ranks: int |
         >>> prepare("my.yaml").spec.train.summary
         '16 examples'
     """
-    if ranks is None:
-        spec = prepared_spec(load_config(config, overrides))
-    else:
-        with reporting_errors_once():
-            loaded = load_config(config, overrides)
-        arguments = {"config": loaded.anchored().model_dump(mode="json")}
-        run_job(Job("dstrain.preflight.preparation:prepare_on_rank", arguments), ranks)
-        with without_messages():  # the ranks have given them
-            spec = build_run_spec(loaded)
+    with open_config(config, overrides, keep=True, on_ranks=ranks is not None) as loaded:
+        if ranks is None:
+            spec = prepared_spec(loaded)
+        else:
+            arguments = {"config": loaded.anchored().model_dump(mode="json")}
+            run_job(Job("dstrain.preflight.preparation:prepare_on_rank", arguments), ranks)
+            with without_messages():  # the ranks have given them
+                spec = build_run_spec(loaded)
     return Prepared(spec, cache_folder(spec.config.data.cache_dir), spec.method.architecture.folder)
