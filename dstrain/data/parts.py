@@ -9,10 +9,13 @@ from dstrain.config.data import Source
 from dstrain.data.formats.detect import read_file
 from dstrain.data.formats.file import DataFile
 from dstrain.data.formats.lines import read_aligned
-from dstrain.data.formats.record import Block, as_blocks
+from dstrain.data.formats.record import Block
 from dstrain.data.locate import Purpose, choose_split, existing_file, find_files
 from dstrain.data.rows.interpreter import Interpreter
 from dstrain.errors import UserError, first_line
+
+_HUB_BATCH_ROWS = 8192
+"""A batch is a view of a mapped file, so it costs the same whatever its size."""
 
 
 class Part(Protocol):
@@ -53,12 +56,12 @@ class LocalPart:
         return self._file.share_read if self._file else 0
 
     def blocks(self, interpreter: Interpreter) -> Iterator[Block]:
-        self._file, *responses = [DataFile(path, self._source.encoding) for path in self.files]
-        if responses:
-            return as_blocks(read_aligned(self._file, *responses))
-        return as_blocks(
-            read_file(self._file, self._source, interpreter.is_known, not interpreter.need_response)
-        )
+        source = self._source
+        files = [DataFile(path, source.encoding, bool(source.skip_bad_rows)) for path in self.files]
+        self._file = files[0]
+        if source.responses:
+            return read_aligned(*files)
+        return read_file(self._file, source, interpreter.is_known, not interpreter.need_response)
 
 
 class HubSplit:
@@ -74,10 +77,9 @@ class HubSplit:
         self.share_read = 0.0
 
     def blocks(self, interpreter: Interpreter) -> Iterator[Block]:
-        from dstrain.data.formats.arrow import BATCH_ROWS, read_batches
+        from dstrain.data.formats.arrow import read_batches
 
-        batches = self._dataset.with_format("arrow").iter(BATCH_ROWS)
-        return as_blocks(read_batches(self.name, batches))
+        return read_batches(self.name, self._dataset.with_format("arrow").iter(_HUB_BATCH_ROWS))
 
 
 def _load_dataset(source: Source, split: str | None) -> Any:

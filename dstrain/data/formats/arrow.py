@@ -3,6 +3,8 @@
 import json
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -10,46 +12,70 @@ import pyarrow.parquet as pq
 
 from dstrain.data.formats.file import DataFile
 from dstrain.data.formats.record import (
+    BLOCK_SIZE,
     MAX_ROW_CHARACTERS,
     TOO_DEEP,
     TOO_LONG,
     BadRow,
+    Block,
     Record,
     Struct,
+    grouped,
     is_too_deep,
+    size_of,
 )
 from dstrain.errors import UserError, first_line
 
-BATCH_ROWS = 512
+BATCH_ROWS = 1024
+
+Batch = pa.RecordBatch | pa.Table
 
 
-def read_arrow(file: DataFile) -> Iterator[Record]:
+def read_arrow(file: DataFile) -> Iterator[Block]:
     """Yield the rows of a Parquet file, an Arrow file or an Arrow stream."""
-    with file.binary() as stream:
-        try:
-            if file.magic.startswith(b"PAR1"):
-                parquet = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-                batches = parquet.iter_batches(BATCH_ROWS, use_threads=False)
-            elif file.magic.startswith(b"ARROW1"):
-                reader = pa.ipc.open_file(stream)
-                batches = map(reader.get_batch, range(reader.num_record_batches))
-            else:
-                batches = pa.ipc.open_stream(stream)
-            yield from read_batches(str(file.path), batches)
-        except (pa.ArrowException, UnicodeDecodeError) as error:
-            raise UserError(
-                f"{file.path} is cut short or damaged ({first_line(error)}). Copy it again."
-            ) from None
+    with file.binary() as stream, _explaining_damage(str(file.path)):
+        if file.magic.startswith(b"PAR1"):
+            parquet = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+            batches = parquet.iter_batches(BATCH_ROWS, use_threads=False)
+        elif file.magic.startswith(b"ARROW1"):
+            reader = pa.ipc.open_file(stream)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = pa.ipc.open_stream(stream)
+        yield from read_batches(str(file.path), batches)
 
 
-def read_batches(name: str, batches: Iterable[pa.RecordBatch | pa.Table]) -> Iterator[Record]:
+def read_batches(name: str, batches: Iterable[Batch]) -> Iterator[Block]:
     """Yield the rows of Arrow batches in JSON's types, with class labels as names. `name` is their origin."""
-    number = 0
-    for batch in batches:
-        labels = _class_names(batch.schema)
-        for start in range(0, len(batch), BATCH_ROWS):
-            for row in _with_short_floats(batch.slice(start, BATCH_ROWS)).to_pylist():
-                number += 1
+    return grouped(_slices(name, batches), partial(_records, name))
+
+
+@contextmanager
+def _explaining_damage(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, UnicodeDecodeError) as error:
+        raise UserError(f"{name} is cut short or damaged ({first_line(error)}). Copy it again.") from None
+
+
+def _slices(name: str, batches: Iterable[Batch]) -> Iterator[tuple[int, tuple[int, Batch]]]:
+    """Cut batches into slices of about a block. Yield each one's size, its first row's number, and it."""
+    number = 1
+    with _explaining_damage(name):
+        for batch in filter(len, batches):
+            row_size = max(batch.nbytes / len(batch), len(batch.schema), 1)
+            step = math.ceil(BLOCK_SIZE / row_size)
+            for start in range(0, len(batch), step):
+                rows = batch.slice(start, step)
+                yield math.ceil(row_size * len(rows)), (number + start, rows)
+            number += len(batch)
+
+
+def _records(name: str, slices: list[tuple[int, Batch]]) -> Iterator[Record]:
+    with _explaining_damage(name):
+        for first, batch in slices:
+            labels = _class_names(batch.schema)
+            for number, row in enumerate(_with_short_floats(batch).to_pylist(), first):
                 for column, names in labels.items():
                     row[column] = names.get(row[column])
                 yield Record(f"{name}, row {number}", _checked(row))
@@ -65,7 +91,7 @@ def _class_names(schema: pa.Schema) -> dict[str, dict[int, str]]:
     }
 
 
-def _with_short_floats(batch: pa.RecordBatch | pa.Table) -> pa.RecordBatch | pa.Table:
+def _with_short_floats(batch: Batch) -> Batch:
     """Widen float32 by way of its digits, so that 0.1 does not become 0.10000000149."""
     for index, field in enumerate(batch.schema):
         if field.type == pa.float32():
@@ -77,7 +103,7 @@ def _checked(row: dict[str, Any]) -> dict[str, Any] | BadRow:
     if is_too_deep(row):
         return BadRow(TOO_DEEP)
     row = _plain(row)
-    return BadRow(TOO_LONG) if _size(row) > MAX_ROW_CHARACTERS else row
+    return BadRow(TOO_LONG) if size_of(row) > MAX_ROW_CHARACTERS else row
 
 
 def _plain(value: Any) -> Any:
@@ -100,9 +126,3 @@ def _plain(value: Any) -> Any:
             except UnicodeDecodeError:
                 return None
     return str(value)
-
-
-def _size(value: Any) -> int:
-    if isinstance(value, dict | list):
-        return sum(map(_size, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str) else 1

@@ -7,7 +7,7 @@ from dstrain.config.data import TEXT, Reading
 from dstrain.data.formats.file import DataFile, data_suffix
 from dstrain.data.formats.json_rows import read_json
 from dstrain.data.formats.lines import read_lines
-from dstrain.data.formats.record import Record
+from dstrain.data.formats.record import Block, as_blocks
 from dstrain.data.formats.superni import is_task_file, read_task
 from dstrain.data.formats.table import Header, find_header, has_even_rows, read_table
 from dstrain.errors import UserError
@@ -24,8 +24,8 @@ _UNREADABLE = {
 
 def read_file(
     file: DataFile, reading: Reading, is_known: Callable[[str], bool], prompts_suffice: bool
-) -> Iterator[Record]:
-    """Detect a file's format and return an iterator over its rows.
+) -> Iterator[Block]:
+    """Detect a file's format and return an iterator over the blocks of its rows.
 
     Args:
         file: The file to read.
@@ -43,7 +43,7 @@ def read_file(
         return read_arrow(file)
     head = file.head()
     if is_task_file(file, head):
-        return read_task(file)
+        return as_blocks(read_task(file))
     if _JSON_START.match(head) or suffix in (".json", ".jsonl", ".ndjson"):
         return read_json(file)
     if suffix in (".parquet", ".arrow"):

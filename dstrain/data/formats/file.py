@@ -9,11 +9,12 @@ import lzma
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
 from dstrain.config.data import COMPRESSED_SUFFIXES, setting
-from dstrain.data.formats.record import MAX_ROW_CHARACTERS, TOO_LONG, BadRow
+from dstrain.data.formats.record import BLOCK_SIZE, MAX_ROW_CHARACTERS, TOO_LONG, BadRow
 from dstrain.errors import UserError, first_line
 
 # No decoder gives a lone surrogate, so one can stand for bytes that do not decode until their row is known.
@@ -41,8 +42,9 @@ class DataFile:
     `check` can refuse just the row that holds them.
     """
 
-    def __init__(self, path: Path, encoding: str | None = None) -> None:
+    def __init__(self, path: Path, encoding: str | None = None, skips_bad_rows: bool = False) -> None:
         self.path = path
+        self._skips_bad_rows = skips_bad_rows
         self._stored: IO[bytes] | None = None
         with self.binary() as stream:
             self.magic = stream.read(64)
@@ -84,13 +86,37 @@ class DataFile:
         with self.text(newline) as text:
             return text.read(1 << 16).lstrip("\ufeff")
 
-    def lines(self, newline: str | None = None) -> Iterator[str]:
-        """Yield each line with its line end. An over-long line is cut just past what `check` allows."""
+    def chunks(self, newline: str | None = None, size: int = BLOCK_SIZE) -> Iterator[tuple[int, str]]:
+        """Yield the text in runs of whole lines, of about `size` characters, with each first line's number.
+
+        An over-long line is cut just past what `check` allows, and ends its chunk.
+        """
+        number = 1
         with self.text(newline) as text:
-            while line := text.readline(MAX_ROW_CHARACTERS + 2):
-                yield line.removeprefix("\ufeff") if len(line) <= MAX_ROW_CHARACTERS else line
-                while line and not line.endswith("\n"):
-                    line = text.readline(1 << 20)
+            while chunk := text.read(size):
+                end = "" if chunk.endswith("\n") else text.readline(MAX_ROW_CHARACTERS + 2)
+                chunk = (chunk + end).removeprefix("\ufeff")
+                if "\ufeff" in chunk:  # files that were joined keep their byte-order marks
+                    chunk = chunk.replace("\n\ufeff", "\n")
+                yield number, chunk
+                number += chunk.count("\n")
+                if len(end) > MAX_ROW_CHARACTERS and not end.endswith("\n"):
+                    self._skip_line(text, number)
+                    number += 1
+
+    def _skip_line(self, text: IO[str], number: int) -> None:
+        # In a compressed file the line's end may be hours away, so look for it only to go on from there.
+        if not self._skips_bad_rows:
+            raise UserError(
+                f"{self.path}, line {number}: {TOO_LONG} "
+                f"To skip bad rows, set {setting('skip_bad_rows', 'true')}."
+            )
+        while (rest := text.readline(1 << 20)) and not rest.endswith("\n"):
+            pass
+
+    def lines(self) -> Iterator[str]:
+        """Return an iterator over the lines of `chunks`, each with its line feed."""
+        return chain.from_iterable(io.StringIO(chunk) for _, chunk in self.chunks())
 
     def check(self, row_text: str) -> None:
         """Raise `BadRow` if a row's text is too long, or holds bytes that did not decode."""

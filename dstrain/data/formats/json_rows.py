@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import IO, Any, Self
 
 from dstrain.data.formats.file import DataFile
@@ -12,7 +13,9 @@ from dstrain.data.formats.record import (
     TOO_DEEP,
     TOO_LONG,
     BadRow,
+    Block,
     Record,
+    as_blocks,
     is_too_deep,
 )
 from dstrain.errors import UserError
@@ -61,21 +64,22 @@ DECODER = json.JSONDecoder(
 )
 
 
-def read_json(file: DataFile) -> Iterator[Record]:
+def read_json(file: DataFile) -> Iterator[Block]:
     """Yield the rows of JSON Lines, a JSON array, concatenated objects, or a `{"data": [...]}` wrapper."""
     head = file.head()
     wrapper = _WRAPPER.match(head) if "\n{" not in head.lstrip() else None
     if not wrapper and not _SPREAD_OVER_LINES.match(head):
-        yield from _read_lines(file)
+        for number, chunk in file.chunks():
+            yield Block(len(chunk), partial(_read_lines, file, number, chunk))
         return
     with file.text() as text:
         document = _Document(file, text)
-        yield from document.wrapped_rows(wrapper.end()) if wrapper else document.rows()
+        yield from as_blocks(document.wrapped_rows(wrapper.end()) if wrapper else document.rows())
 
 
-def _read_lines(file: DataFile) -> Iterator[Record]:
+def _read_lines(file: DataFile, first: int, chunk: str) -> Iterator[Record]:
     name = str(file.path)
-    for number, line in enumerate(file.lines(), 1):
+    for number, line in enumerate(chunk.split("\n"), first):
         if line.strip():
             yield Record(f"{name}, line {number}", _parse_line(file, line))
 

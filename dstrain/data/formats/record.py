@@ -1,7 +1,8 @@
 """`Record`, which every format's parser yields, and the limits on a row's length and nesting."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from dstrain.data.example import TaskCard
 from dstrain.errors import UserError
@@ -12,6 +13,8 @@ MAX_NESTING = 64
 
 TOO_LONG = f"the row has more than {MAX_ROW_CHARACTERS:,} characters, which is the limit."
 TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep, which is the limit."
+
+T = TypeVar("T")
 
 
 class BadRow(Exception):
@@ -49,19 +52,45 @@ class Block(NamedTuple):
 
 def as_blocks(records: Iterable[Record]) -> Iterator[Block]:
     """Group rows that are parsed already, for a format in which a row's end is found only by parsing it."""
-    group, size = [], 0
+    return grouped(((size_of(record.row), record) for record in records), list)
+
+
+def grouped(pieces: Iterable[tuple[int, T]], parse: Callable[[list[T]], Iterable[Record]]) -> Iterator[Block]:
+    """Gather pieces of a file, each given with its size, into blocks. `parse` turns some into their rows."""
+    group, total = [], 0
     try:
-        for record in records:
-            group.append(record)
-            size += len(str(record.row))
-            if size >= BLOCK_SIZE:
-                yield Block(size, group.copy)
-                group, size = [], 0
+        for size, piece in pieces:
+            group.append(piece)
+            total += size
+            if total >= BLOCK_SIZE:
+                yield Block(total, partial(parse, group))
+                group, total = [], 0
     except UserError:
-        yield Block(size, group.copy)  # an earlier bad row is reported first
+        if group:
+            yield Block(total, partial(parse, group))  # an earlier bad row is reported first
         raise
     if group:
-        yield Block(size, group.copy)
+        yield Block(total, partial(parse, group))
+
+
+def size_of(value: Any) -> int:
+    """Return about how many characters a value has: those of its texts, and one for anything else.
+
+    Example:
+        >>> size_of({"prompt": "Hi", "references": ["Hello", 7]})
+        10
+    """
+    size, values = 0, [value]
+    for item in values:
+        if isinstance(item, str):
+            size += len(item) or 1
+        else:
+            size += 1
+            if isinstance(item, dict):
+                values += item.values()
+            elif isinstance(item, list):
+                values += item
+    return size
 
 
 def is_too_deep(value: Any) -> bool:

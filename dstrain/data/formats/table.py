@@ -10,13 +10,16 @@ from typing import Any
 
 from dstrain.config.data import TEXT, Reading, setting
 from dstrain.data.formats.file import DataFile, data_suffix
-from dstrain.data.formats.record import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Record
+from dstrain.data.formats.record import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Block, Record, grouped
 from dstrain.errors import UserError
 
 _LINES_SEARCHED = 50
 _CODE_FENCE = "```"
 _NEEDLESS_QUOTES = re.compile(r'(?:^|\t)"[^",;\t\n]+"(?=\t|$)')
 _DOUBLED_QUOTES = re.compile(r'(?:^|\t)"[^"]*""(?!\t|$)|[^\t]"""(?=\t|$)')
+
+_SplitRow = tuple[int, str, list[str] | csv.Error]
+"""A row's first line number, its text, and its cells or the error in parsing them."""
 
 
 @dataclass(frozen=True)
@@ -101,19 +104,23 @@ def _numbered(first_row: Header) -> Header:
     return Header([str(number + 1) for number in range(len(first_row.names))], first_row.delimiter, 0, "")
 
 
-def read_table(file: DataFile, header: Header, reading: Reading) -> Iterator[Record]:
+def read_table(file: DataFile, header: Header, reading: Reading) -> Iterator[Block]:
     """Yield the rows below `header`, skipping blank rows, repeated headers and Markdown code fences."""
     _check_header(file, header)
     quoted = reading.quoted
     if quoted is None:
         quoted = header.delimiter != "\t" or _tabs_are_quoted(file, header)
     name = str(file.path)
-    for number, text, cells in _split(file, header, quoted):
-        origin = f"{name}, line {number}"
-        if isinstance(cells, csv.Error):
-            yield Record(origin, _misquoted(origin, text, cells))
-        elif any(map(str.strip, cells)) and text.rstrip("\n") not in (header.text, _CODE_FENCE):
-            yield Record(origin, _as_row(file, header, text, cells))
+
+    def records(rows: list[_SplitRow]) -> Iterator[Record]:
+        for number, text, cells in rows:
+            origin = f"{name}, line {number}"
+            if isinstance(cells, csv.Error):
+                yield Record(origin, _misquoted(origin, text, cells))
+            elif any(map(str.strip, cells)) and text.rstrip("\n") not in (header.text, _CODE_FENCE):
+                yield Record(origin, _as_row(file, header, text, cells))
+
+    return grouped(((len(row[1]), row) for row in _split(file, header, quoted)), records)
 
 
 def _check_header(file: DataFile, header: Header) -> None:
@@ -126,8 +133,7 @@ def _check_header(file: DataFile, header: Header) -> None:
         raise UserError(f"{file.path}, line {header.lines_above_rows}: {problem}") from None
 
 
-def _split(file: DataFile, header: Header, quoted: bool) -> Iterator[tuple[int, str, list[str] | csv.Error]]:
-    """Yield each row's first line number, its text, and its cells or the error in parsing them."""
+def _split(file: DataFile, header: Header, quoted: bool) -> Iterator[_SplitRow]:
     taken: list[str] = []
 
     def feed() -> Iterator[str]:
