@@ -38,6 +38,7 @@ setup(
         "pyarrow>=27",
         "pydantic>=2.14,<3",
         "pydantic-core",  # pydantic pins its version
+        "python-calamine>=0.12,<0.13",
         "PyYAML>=6,<7",
         "regex>=2025.10",
         "rich>=15,<16",
@@ -49,6 +50,7 @@ setup(
         "torch>=2.11",
         "transformers>=5.27,<5.28",
         "typer>=0.29,<0.30",
+        "xopen>=2.1,<3",
         "xxhash>=4.1,<5",
     ],
     extras_require={
@@ -60,6 +62,7 @@ setup(
             "import-linter",
             "mpich",
             "mypy",
+            "openpyxl",
             "pytest",
             "pytest-xdist",
             "ruff",

@@ -1,16 +1,20 @@
-"""Resolve a source's path, which is a file, a glob or a folder with splits, to its data files."""
+"""Resolve a source's path, which is a file, a glob, or a folder or zip archive with splits, to its files."""
 
 import glob
 import json
 import logging
 import re
 import textwrap
+import zipfile
 from collections.abc import Collection
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from dstrain.config.data import DATA_SUFFIXES, Source
+from dstrain.data.formats.archive import AnyPath, is_zip, open_zip
 from dstrain.data.formats.file import DataFile, data_suffix
+from dstrain.data.formats.record import MAX_ROW_CHARACTERS
+from dstrain.data.listing import is_doubtful, is_hidden, is_paper, list_folder, warn_of_copies, warn_of_unread
 from dstrain.errors import UserError, did_you_mean, similar_path
 
 Purpose = Literal["train", "valid", "test"]
@@ -21,17 +25,15 @@ _SPLITS = {
     **dict.fromkeys(("valid", "validation", "val", "dev", "eval"), "valid"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_NOT_DATA = re.compile(
-    r"(?i)[._].*|(readme|licen[cs]e|notice|citation|requirements)\b.*|(dataset_(infos?|dict)|state)\.json"
-)
 
 log = logging.getLogger(__name__)
 
 
-def find_files(source: Source, purpose: Purpose) -> list[Path]:
+def find_files(source: Source, purpose: Purpose) -> list[AnyPath]:
     """Return a local source's files, in an order that does not depend on the file system.
 
-    A folder may hold plain data files, the output of `datasets`' save_to_disk, or Super-NaturalInstructions.
+    A folder or a zip archive may hold plain data files, the output of `datasets`' save_to_disk, or
+    Super-NaturalInstructions. The archive of a file that is returned is closed.
     """
     path = Path(source.path).expanduser()
     if source.revision:
@@ -39,11 +41,27 @@ def find_files(source: Source, purpose: Purpose) -> list[Path]:
     if path.is_dir():
         return _folder_files(path, source, purpose)
     files = [existing_file(source.path)] if path.exists() or not _is_glob(source.path) else _matches(path)
-    if source.split or source.subset:
+    if (source.split or source.subset) and not all(map(is_zip, files)):
         raise UserError(f"{source.path} is not a folder or a Hub name, so it has no splits or subsets.")
     if path.name.endswith("_tasks.txt") and (tasks := path.absolute().parents[2] / "tasks").is_dir():
         return _listed_tasks(path, tasks)
-    return files
+    found: list[AnyPath] = []
+    for file in files:
+        found += _zip_files(file, source, purpose) if is_zip(file) else [file]
+    return found
+
+
+def single_file(name: str) -> AnyPath:
+    """Return one of two aligned files: a regular file, or all that a zip archive holds."""
+    if not is_zip(path := existing_file(name)):
+        return path
+    with open_zip(path) as archive:
+        files = list_folder(zipfile.Path(archive)).files
+    if len(files) != 1:
+        raise UserError(
+            f"{name} holds {len(files)} files, so it cannot be one of two aligned files. Unpack it."
+        )
+    return files[0].path
 
 
 def existing_file(name: str) -> Path:
@@ -94,69 +112,95 @@ def _is_glob(name: str) -> bool:
 
 def _matches(pattern: Path) -> list[Path]:
     found = map(Path, glob.glob(str(pattern), recursive=True))  # noqa: PTH207 (the pattern may be absolute)
-    if files := sorted(path for path in found if path.is_file() and not _NOT_DATA.fullmatch(path.name)):
+    files = sorted(path for path in found if path.is_file())
+    warn_of_unread(pattern, [path.name for path in files if is_doubtful(path.name)])
+    if files := [path for path in files if not is_paper(path.name)]:
         return files
     raise UserError(f"No data file matches {pattern}.")
 
 
-def _folder_files(folder: Path, source: Source, purpose: Purpose) -> list[Path]:
+def _zip_files(path: Path, source: Source, purpose: Purpose) -> list[AnyPath]:
+    with open_zip(path) as archive:
+        folder = zipfile.Path(archive)
+        listing = list_folder(folder)
+        if len(listing.files) == 1 and not (source.split or source.subset):
+            warn_of_unread(path, listing.doubtful)
+            return [listing.files[0].path]  # as if the file itself were named
+        # Zipping a folder puts it, and not its content, at the top.
+        names = [name for name in archive.namelist() if not any(map(is_hidden, PurePosixPath(name).parts))]
+        top, *others = {name.partition("/")[0] for name in names if not name.endswith("/")} or [""]
+        if not others and top not in (source.subset, source.split) and (folder / top).is_dir():
+            folder /= top
+        return _folder_files(folder, source, purpose)
+
+
+def _folder_files(folder: AnyPath, source: Source, purpose: Purpose) -> list[AnyPath]:
     if (folder / "tasks").is_dir() and (folder / "splits").is_dir():
-        lists = _subfolder(folder / "splits", source.subset or "default").glob("*_tasks.txt")
-        if splits := {path.name.removesuffix("_tasks.txt"): path for path in lists}:
+        lists = _subfolder(folder / "splits", source.subset or "default").iterdir()
+        if splits := {p.name.removesuffix("_tasks.txt"): p for p in lists if p.name.endswith("_tasks.txt")}:
             return _listed_tasks(splits[choose_split(source, splits, purpose)], folder / "tasks")
     if source.subset:
         folder = _subfolder(folder, source.subset)
     if (folder / "dataset_dict.json").is_file():
         folder /= choose_split(source, _saved(folder / "dataset_dict.json", "splits"), purpose)
-    if (folder / "state.json").is_file() and any(folder.glob("*.arrow")):
-        shards = _saved(folder / "state.json", "_data_files")
-        return [existing_file(str(folder / shard["filename"])) for shard in shards]
+    if (folder / "state.json").is_file() and any(path.suffix == ".arrow" for path in folder.iterdir()):
+        shards = [folder / shard["filename"] for shard in _saved(folder / "state.json", "_data_files")]
+        return [shard if shard.is_file() else existing_file(str(shard)) for shard in shards]
     by_split = _files_by_split(folder)
     files = by_split.pop(split := choose_split(source, by_split, purpose))
     if others := [path.name for paths in by_split.values() for path in paths]:
         log.info(
             "%s: taking the %s split, without %s", folder, split, textwrap.shorten(", ".join(others), 99)
         )
+    warn_of_copies(folder, files)
     return files
 
 
-def _subfolder(folder: Path, name: str) -> Path:
+def _subfolder(folder: AnyPath, name: str) -> AnyPath:
     if not (folder / name).is_dir():
         others = [path.name for path in folder.iterdir() if path.is_dir()]
         raise UserError(f"{folder} has no subset '{name}'. {did_you_mean(name, others) if others else ''}")
     return folder / name
 
 
-def _saved(path: Path, key: str) -> list:
+def _saved(path: AnyPath, key: str) -> list:
     """Return the list under `key` in a JSON file that `datasets`' save_to_disk wrote."""
     try:
-        return list(json.loads(path.read_bytes())[key])
+        with DataFile(path).text() as text:
+            return list(json.loads(text.read(MAX_ROW_CHARACTERS))[key])
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{path} is damaged. Save the data set again.") from None
 
 
-def _files_by_split(folder: Path) -> dict[str, list[Path]]:
+def _files_by_split(folder: AnyPath) -> dict[str, list[AnyPath]]:
     """Group a folder's data files by the split that their paths name, by default "train"."""
-    by_split: dict[str, list[Path]] = {}
-    for path in sorted(folder.rglob("*")):
-        parts = path.relative_to(folder).parts
-        if (
-            data_suffix(path) in DATA_SUFFIXES
-            and not any(map(_NOT_DATA.fullmatch, parts))
-            and not path.is_dir()
-        ):
+    by_split: dict[str, list[AnyPath]] = {}
+    listing = list_folder(folder)
+    unread = listing.doubtful
+    for name, path in listing.files:
+        if data_suffix(path) in DATA_SUFFIXES:
             # In a folder of Super-NaturalInstructions tasks, "test" may be a word of a task's name.
-            split = None if re.match(r"task\d+_", path.name) else _kind("/".join(parts))
+            split = None if re.match(r"task\d+_", path.name) else _split_of(name)
             by_split.setdefault(split or "train", []).append(path)
+        else:
+            unread.append(name)
     if not by_split:
+        found = f", only {textwrap.shorten(', '.join(unread), 99)}" * bool(unread)
+        advice = "Name the file itself" if isinstance(folder, Path) else "Unpack it, and name the file itself"
         raise UserError(
-            f"The folder {folder} has no data file ({', '.join(DATA_SUFFIXES)}). "
-            "Name the file itself if it has another extension."
+            f"The folder {folder} has no data file ({', '.join(DATA_SUFFIXES)}){found}. "
+            f"{advice} if it has another extension."
         )
+    warn_of_unread(folder, unread)
     return by_split
 
 
-def _listed_tasks(listing: Path, tasks: Path) -> list[Path]:
+def _split_of(name: str) -> str | None:
+    """Return the split that a path names. Within an archive such as train_test.zip, its own paths decide."""
+    return _kind(name.lower().rpartition(".zip/")[2]) or _kind(name)
+
+
+def _listed_tasks(listing: AnyPath, tasks: AnyPath) -> list[AnyPath]:
     names = dict.fromkeys(line.strip() for line in DataFile(listing).lines() if line.strip())
     files = [tasks / f"{name}.json" for name in names]
     if missing := [file.stem for file in files if not file.is_file()]:

@@ -1,16 +1,22 @@
 """One interface to the parts that a source is read from: its local files, or its split on the Hub."""
 
 import re
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Protocol
 
-from dstrain.config.data import Source
+from xxhash import xxh3_64_hexdigest
+
+from dstrain.config.data import WORKBOOK_SUFFIXES, Source
+from dstrain.data.formats.archive import AnyPath, is_zip, open_zip
 from dstrain.data.formats.detect import read_file
-from dstrain.data.formats.file import DataFile
+from dstrain.data.formats.file import DataFile, data_suffix
 from dstrain.data.formats.lines import read_aligned
 from dstrain.data.formats.record import Block
-from dstrain.data.locate import Purpose, choose_split, existing_file, find_files
+from dstrain.data.locate import Purpose, choose_split, find_files, single_file
 from dstrain.data.rows.interpreter import Interpreter
 from dstrain.errors import UserError, first_line
 
@@ -19,7 +25,7 @@ _HUB_BATCH_ROWS = 8192
 
 
 class Part(Protocol):
-    """A piece of a source that is read in one pass: a file, a pair of aligned files, or a Hub split."""
+    """A piece of a source that is read in one pass: a file, aligned files, a zip archive or a Hub split."""
 
     name: str
     files: list[Path]
@@ -38,30 +44,64 @@ def find_parts(source: Source, purpose: Purpose) -> list[Part]:
     if source.on_hub:
         return [HubSplit(source, purpose)]
     if source.responses:
-        return [LocalPart([existing_file(source.path), existing_file(source.responses)], source)]
-    return [LocalPart([path], source) for path in find_files(source, purpose)]
+        return [LocalPart([single_file(source.path), single_file(source.responses)], source)]
+    groups = groupby(find_files(source, purpose), lambda path: _address(path)[0])
+    return [LocalPart(list(paths), source) for _, paths in groups]
+
+
+def dropped_files(part_names: Iterable[str]) -> list[str]:
+    """Say, for a run that release 0.1 began, which of the parts it would have left out of a folder."""
+    dropped = [
+        name
+        for name in part_names
+        if re.search(r"(?i)\.zstd?$|\.zip \(", name) or data_suffix(Path(name)) in WORKBOOK_SUFFIXES
+    ]
+    fault = "a folder's Zstandard files, zip archives and workbooks were left out, such as"
+    return [f"{fault} {name}" for name in dropped[:1]]
+
+
+def _address(path: AnyPath) -> tuple[Path, str]:
+    """Return the file on disk that holds `path`, and the member's name if that is an archive."""
+    return (path, "") if isinstance(path, Path) else (Path(str(path.root.filename)), path.at)
 
 
 class LocalPart:
-    """A file, or a pair of line-aligned files."""
+    """A file, a pair of line-aligned files, or the chosen members of a zip archive."""
 
-    def __init__(self, files: list[Path], source: Source) -> None:
-        self.name = files[0].name
-        self.files = files
+    def __init__(self, paths: list[AnyPath], source: Source) -> None:
+        self._addresses = list(map(_address, paths))
         self._source = source
         self._file: DataFile | None = None
+        stored = [file for file, _ in self._addresses]
+        self.files = stored if source.responses else stored[:1]
+        self.name = stored[0].name
+        if members := [member for _, member in self._addresses if member]:
+            # The token cache tells the splits of one archive apart by this name.
+            digest = xxh3_64_hexdigest(ascii(members).encode())[:8]
+            self.name += f" ({members[0]})" if len(members) == 1 else f" ({len(members)} files, {digest})"
 
     @property
     def share_read(self) -> float:
         return self._file.share_read if self._file else 0
 
     def blocks(self, interpreter: Interpreter) -> Iterator[Block]:
+        def warn(warning: str) -> None:
+            if warning not in interpreter.warnings:
+                interpreter.warnings.append(warning)
+
         source = self._source
-        files = [DataFile(path, source.encoding, bool(source.skip_bad_rows)) for path in self.files]
-        self._file = files[0]
-        if source.responses:
-            return read_aligned(*files)
-        return read_file(self._file, source, interpreter.is_known, not interpreter.need_response)
+        with ExitStack() as stack:
+            archives = {file: stack.enter_context(open_zip(file)) for file in set(self.files) if is_zip(file)}
+            paths = [zipfile.Path(archives[file], at) if at else file for file, at in self._addresses]
+            files = (DataFile(path, source.encoding, bool(source.skip_bad_rows)) for path in paths)
+            for file in files:
+                self._file = file
+                if source.responses:
+                    yield from read_aligned(file, next(files))
+                else:
+                    yield from read_file(
+                        file, source, interpreter.is_known, not interpreter.need_response, warn
+                    )
 
 
 class HubSplit:

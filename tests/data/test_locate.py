@@ -2,12 +2,15 @@ import json
 import os
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 
 from dstrain.data.example import Exemplar
+from dstrain.data.parts import dropped_files
 from dstrain.data.reading import read_examples
 from dstrain.errors import UserError
-from tests.data.samples import numbered, pairs, read, refusal, write
+from tests.data.formats.packing import workbook, zipped
+from tests.data.samples import corpora, numbered, pairs, read, refusal, write
 
 
 def prompts(source, purpose="train", **options):
@@ -23,6 +26,37 @@ def test_globs_and_folders_are_read_in_name_order_without_their_papers():
     assert prompts("set") == ["a0", "b0", "c0"]
     assert prompts("set/*") == ["a0", "b0"]
     assert prompts("set", subset="more") == ["c0"]
+
+
+def test_a_folder_is_read_with_its_zstd_files_workbooks_and_archives(caplog):
+    write("set/a.jsonl", numbered(1, "a"))
+    write("set/b.jsonl.zst", pa.compress(json.dumps(numbered(1, "b")[0]).encode(), "zstd", asbytes=True))
+    workbook("set/c.xlsx", Data=[["prompt", "response"], ["c0", "x"]])
+    zipped("set/d.zip", {"d.jsonl": numbered(1, "d")})
+    for other in ("~$c.xlsx", "README.md", "LICENSE", "load.py", "_SUCCESS", ".git/HEAD"):
+        write(f"set/{other}", "Not data.")
+    assert prompts("set") == ["a0", "b0", "c0", "d0"]
+    assert not caplog.text
+    names = corpora("set")[0].portions[0].entry.manifest.parts
+    assert [bool(dropped_files([name])) for name in names] == [False, True, True, True]
+    assert dropped_files(names)[0].endswith("were left out, such as b.jsonl.zst")
+
+
+def test_any_other_file_that_may_hold_data_is_named(caplog):
+    others = ["_old/b.jsonl", "_part.jsonl", "c.jsonl.lz4", "citation-intent.csv", "corpus.de", "rows.pkl"]
+    for name in ["a.jsonl", *others, "../elsewhere/d.jsonl"]:
+        write(f"set/{name}", numbered(1))
+    Path("set/shortcut").symlink_to("../elsewhere")
+    assert prompts("set") == prompts("set/*.jsonl") == ["q0"]
+    assert f"set: not read: {', '.join(others)}, shortcut. If one holds data" in caplog.text
+    assert "set/*.jsonl: not read: _part.jsonl." in caplog.text
+
+
+def test_an_archive_beside_what_was_unpacked_from_it_is_warned_about(caplog):
+    write("set/rows.jsonl", numbered(1))
+    zipped("set/rows.zip", {"rows.jsonl": numbered(1)})
+    assert prompts("set") == ["q0", "q0"]
+    assert "both set/rows.jsonl and set/rows.zip/rows.jsonl are read" in caplog.text
 
 
 def test_a_name_with_brackets_is_not_a_glob():

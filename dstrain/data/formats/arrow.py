@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dstrain.data.formats.arrow_limits import MeasuredBatches, batch_rows
 from dstrain.data.formats.file import DataFile
 from dstrain.data.formats.record import (
     BLOCK_SIZE,
@@ -26,23 +27,33 @@ from dstrain.data.formats.record import (
 )
 from dstrain.errors import UserError, first_line
 
-BATCH_ROWS = 1024
-
 Batch = pa.RecordBatch | pa.Table
+
+_NO_THREADS = pa.ipc.IpcReadOptions(use_threads=False)
 
 
 def read_arrow(file: DataFile) -> Iterator[Block]:
     """Yield the rows of a Parquet file, an Arrow file or an Arrow stream."""
-    with file.binary() as stream, _explaining_damage(str(file.path)):
-        if file.magic.startswith(b"PAR1"):
+    return read_batches(str(file.path), _batches(file))
+
+
+def _batches(file: DataFile) -> Iterator[pa.RecordBatch]:
+    name = str(file.path)
+    if file.magic.startswith(b"PAR1"):
+        with file.seekable() as stream:
             parquet = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            batches = parquet.iter_batches(BATCH_ROWS, use_threads=False)
-        elif file.magic.startswith(b"ARROW1"):
-            reader = pa.ipc.open_file(stream)
-            batches = map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            batches = pa.ipc.open_stream(stream)
-        yield from read_batches(str(file.path), batches)
+            for group in range(parquet.num_row_groups):
+                rows = batch_rows(name, parquet.metadata.row_group(group))
+                yield from parquet.iter_batches(rows, [group], use_threads=False)
+    elif file.magic.startswith(b"ARROW1"):
+        with file.seekable() as stream:
+            reader = pa.ipc.open_file(MeasuredBatches(name, stream, file.stored_size), options=_NO_THREADS)
+            yield from map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        with file.binary() as stream:
+            yield from pa.ipc.open_stream(
+                MeasuredBatches(name, stream, file.stored_size), options=_NO_THREADS
+            )
 
 
 def read_batches(name: str, batches: Iterable[Batch]) -> Iterator[Block]:
@@ -54,7 +65,7 @@ def read_batches(name: str, batches: Iterable[Batch]) -> Iterator[Block]:
 def _explaining_damage(name: str) -> Iterator[None]:
     try:
         yield
-    except (pa.ArrowException, UnicodeDecodeError) as error:
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(f"{name} is cut short or damaged ({first_line(error)}). Copy it again.") from None
 
 
@@ -63,12 +74,19 @@ def _slices(name: str, batches: Iterable[Batch]) -> Iterator[tuple[int, tuple[in
     number = 1
     with _explaining_damage(name):
         for batch in filter(len, batches):
-            row_size = max(batch.nbytes / len(batch), len(batch.schema), 1)
+            row_size = _row_size(batch)
             step = math.ceil(BLOCK_SIZE / row_size)
             for start in range(0, len(batch), step):
                 rows = batch.slice(start, step)
                 yield math.ceil(row_size * len(rows)), (number + start, rows)
             number += len(batch)
+
+
+def _row_size(batch: Batch) -> float:
+    """Return the mean size of a batch's rows, with the values that a categorical column only points to."""
+    categories = [column.dictionary for column in batch.columns if isinstance(column, pa.DictionaryArray)]
+    pointed_to = sum(values.nbytes / max(len(values), 1) for values in categories)
+    return max(batch.nbytes / len(batch) + pointed_to, batch.num_columns, 1)
 
 
 def _records(name: str, slices: list[tuple[int, Batch]]) -> Iterator[Record]:

@@ -3,27 +3,29 @@
 import re
 from collections.abc import Callable, Iterator
 
-from dstrain.config.data import TEXT, Reading
+from dstrain.config.data import TEXT, WORKBOOK_SUFFIXES, Reading
 from dstrain.data.formats.file import DataFile, data_suffix
+from dstrain.data.formats.header import Header
 from dstrain.data.formats.json_rows import read_json
 from dstrain.data.formats.lines import read_lines
 from dstrain.data.formats.record import Block, as_blocks
 from dstrain.data.formats.superni import is_task_file, read_task
-from dstrain.data.formats.table import Header, find_header, has_even_rows, read_table
+from dstrain.data.formats.table import find_header, has_even_rows, read_table
+from dstrain.data.formats.workbook import read_workbook
 from dstrain.errors import UserError
 
 _ARROW_MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 _JSON_START = re.compile(r'\s*(?:\{\s*["}]|\[\s*[{\]])')
-_UNREADABLE = {
-    b"PK\x03\x04": "is a workbook or a zip archive. Save the sheet as CSV (UTF-8), or unpack the archive.",
-    b"\xd0\xcf\x11\xe0": "is an Excel workbook. Save the sheet as CSV (UTF-8).",
-    b"\x28\xb5\x2f\xfd": "is compressed with Zstandard. Unpack it, or compress it with gzip.",
-    b"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`.",
-}
+_WORKBOOK_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_OTHER_ARCHIVES = (".tar", ".tgz", ".7z", ".rar")
 
 
 def read_file(
-    file: DataFile, reading: Reading, is_known: Callable[[str], bool], prompts_suffice: bool
+    file: DataFile,
+    reading: Reading,
+    is_known: Callable[[str], bool],
+    prompts_suffice: bool,
+    warn: Callable[[str], None],
 ) -> Iterator[Block]:
     """Detect a file's format and return an iterator over the blocks of its rows.
 
@@ -32,11 +34,17 @@ def read_file(
         reading: The user's settings, such as a table's delimiter.
         is_known: Says whether a column name is recognised. A table's header is found by such names.
         prompts_suffice: Whether rows need no response, so that plain text may be read as a prompt a line.
+        warn: Takes a warning for the user, such as about a workbook's other sheets.
     """
     suffix = data_suffix(file.path)
-    for magic, advice in _UNREADABLE.items():
-        if file.magic.startswith(magic):
-            raise UserError(f"{file.path} {advice}")
+    if file.magic.startswith(b"version https://git-lfs"):
+        raise UserError(f"{file.path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    if suffix in _OTHER_ARCHIVES:
+        raise UserError(
+            f"{file.path} is an archive of a kind that is not read. Unpack it, or make it a .zip."
+        )
+    if file.magic.startswith(_WORKBOOK_MAGIC):
+        return as_blocks(read_workbook(file, reading, is_known, warn))
     if file.magic.startswith(_ARROW_MAGIC):
         from dstrain.data.formats.arrow import read_arrow  # pyarrow is slow to import
 
@@ -48,6 +56,8 @@ def read_file(
         return read_json(file)
     if suffix in (".parquet", ".arrow"):
         raise UserError(f"{file.path} is not a {suffix[1:].title()} file. It may be empty or damaged.")
+    if suffix in WORKBOOK_SUFFIXES and head.lstrip().startswith("<"):
+        raise UserError(f"{file.path} is HTML or XML, not a workbook. Open it, and save it as .xlsx.")
     if (header := find_header(file, reading, is_known)) is None:
         return iter(())
     known = sum(map(is_known, header.names))

@@ -1,30 +1,30 @@
 """Read a file's bytes and text, whatever its compression, encoding and line ends."""
 
-import bz2
 import codecs
-import gzip
 import io
 import json
-import lzma
-import zlib
+import tempfile
+import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import IO, Any
 
+from xopen import xopen
+
 from dstrain.config.data import COMPRESSED_SUFFIXES, setting
+from dstrain.data.formats.archive import AnyPath, check_member, stored_size
+from dstrain.data.formats.expansion import check_expansion
 from dstrain.data.formats.record import BLOCK_SIZE, MAX_ROW_CHARACTERS, TOO_LONG, BadRow
-from dstrain.errors import UserError, first_line
+from dstrain.errors import UserError, explaining_os_error, first_line
 
 # No decoder gives a lone surrogate, so one can stand for bytes that do not decode until their row is known.
 UNDECODABLE = "\udfff"
 codecs.register_error("dstrain.mark", lambda error: (UNDECODABLE, getattr(error, "end", 0)))
 
-_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ": lzma.open}
 
-
-def data_suffix(path: Path) -> str:
+def data_suffix(path: PurePath | zipfile.Path) -> str:
     """Return the extension that names the format, in lower case and ignoring compression.
 
     Example:
@@ -35,6 +35,32 @@ def data_suffix(path: Path) -> str:
     return Path(path.stem).suffix.lower() if suffix in COMPRESSED_SUFFIXES else suffix
 
 
+@contextmanager
+def _explaining(path: AnyPath) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # each decompressor has errors of its own, with no common base
+        if isinstance(error, OSError) and error.strerror:
+            raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+        raise UserError(f"{path} is cut short or damaged ({first_line(error)}). Copy it again.") from None
+
+
+class _Reader(io.RawIOBase):
+    """A stream whose failures raise `UserError`. It has no name, so xopen goes by content alone."""
+
+    def __init__(self, path: AnyPath, stream: Any) -> None:
+        self._path, self._stream = path, stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        with _explaining(self._path):
+            return self._stream.readinto(buffer)
+
+
 class DataFile:
     """A data file that is decompressed and decoded as it is read. It can be read any number of times.
 
@@ -42,10 +68,11 @@ class DataFile:
     `check` can refuse just the row that holds them.
     """
 
-    def __init__(self, path: Path, encoding: str | None = None, skips_bad_rows: bool = False) -> None:
+    def __init__(self, path: AnyPath, encoding: str | None = None, skips_bad_rows: bool = False) -> None:
         self.path = path
         self._skips_bad_rows = skips_bad_rows
         self._stored: IO[bytes] | None = None
+        self._is_packed = False
         with self.binary() as stream:
             self.magic = stream.read(64)
         # A byte-order mark, or the NULs of UTF-16, outrank a setting that may be meant for other files.
@@ -57,20 +84,45 @@ class DataFile:
         """The progress of the latest pass through the bytes on disk, from 0 to 1."""
         if not self._stored or self._stored.closed:
             return 1
-        return self._stored.tell() / max(self.path.stat().st_size, 1)
+        return min(self._stored.tell() / max(self.stored_size, 1), 1)
+
+    @property
+    def stored_size(self) -> int:
+        """The number of bytes before decompression."""
+        return stored_size(self.path)
 
     @contextmanager
     def binary(self) -> Iterator[IO[bytes]]:
         """Open the decompressed bytes. A damaged or unreadable file raises `UserError`."""
-        try:
-            with self.path.open("rb") as stored:
-                self._stored, start = stored, stored.peek(8)
-                openers = [opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)]
-                yield openers[0](stored) if openers else stored
-        except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
-            raise UserError(f"{self.path} is cut short or damaged ({error}). Copy it again.") from None
-        except OSError as error:
-            raise UserError(f"{self.path} cannot be read: {error.strerror or first_line(error)}.") from None
+        if isinstance(self.path, zipfile.Path):
+            check_member(self.path)
+        with ExitStack() as stack:
+            with _explaining(self.path):
+                self._stored = stack.enter_context(self.path.open("rb"))
+                stored = io.BufferedReader(_Reader(self.path, self._stored))
+                # Threads and subprocesses would not survive the fork of a worker.
+                stream = stack.enter_context(xopen(stored, "rb", threads=0))
+            self._is_packed = stream is not stored or isinstance(self.path, zipfile.Path)
+            yield stored if stream is stored else io.BufferedReader(_Reader(self.path, stream))
+
+    @contextmanager
+    def seekable(self) -> Iterator[IO[bytes]]:
+        """Open the decompressed bytes for random access, by way of a temporary file if they are packed."""
+        if not self._is_packed:
+            with _explaining(self.path):
+                self._stored = stored = self.path.open("rb")
+            with stored:
+                yield stored
+            return
+        with ExitStack() as stack:
+            failure = f"{self.path} cannot be unpacked into the temporary folder (TMPDIR)"
+            with explaining_os_error(failure, UserError), self.binary() as stream:
+                copy = stack.enter_context(tempfile.TemporaryFile())
+                while piece := stream.read(1 << 20):
+                    copy.write(piece)
+                    check_expansion(str(self.path), copy.tell(), self.stored_size, "Unpack it.")
+                copy.seek(0)
+            yield copy
 
     @contextmanager
     def text(self, newline: str | None = None) -> Iterator[IO[str]]:

@@ -73,7 +73,7 @@ def read_json(file: DataFile) -> Iterator[Block]:
             yield Block(len(chunk), partial(_read_lines, file, number, chunk))
         return
     with file.text() as text:
-        document = _Document(file, text)
+        document = Document(file, text)
         yield from as_blocks(document.wrapped_rows(wrapper.end()) if wrapper else document.rows())
 
 
@@ -120,7 +120,7 @@ def _explain(error: Exception, text: str) -> str:
     return f"not valid JSON: {error.msg.removesuffix(' at').lower()} {where}."
 
 
-class _Document:
+class Document:
     """A streaming parser of arrays of objects, or of concatenated objects, however they are indented."""
 
     def __init__(self, file: DataFile, text: IO[str]) -> None:
@@ -145,10 +145,51 @@ class _Document:
                 return
         raise self._error("the array of rows must be all that the outer object holds.")
 
+    def members(self) -> Iterator[str]:
+        """Yield the keys of the object that is the whole file. Take each one's `value` or `elements` next."""
+        self._expect("{")
+        while self._peek() == '"':
+            key, _ = self.value()
+            self._expect(":")
+            yield key
+            if self._peek() != "}":
+                self._expect(",")
+        self._expect("}")
+        if self._peek():
+            raise self._error("not valid JSON: this follows the end of the object.")
+
+    def value(self) -> tuple[Any, str]:
+        """Take the next value, and return it and its text."""
+        self._peek()
+        value, end = self._decode()
+        if end == len(self._buffer) and isinstance(value, int | float) and self._read_more():
+            return self.value()  # the number may go on
+        text = self._buffer[self._at : end]
+        self._advance(end)
+        return value, text
+
+    def elements(self) -> Iterator[tuple[Any, str]]:
+        """Yield the `value` of each item of the next array, or of the next value if it is no array."""
+        if self._peek() == "[":
+            yield from (self.value() for _ in self._positions())
+        elif (only := self.value())[0] is not None:
+            yield only
+
+    def _expect(self, character: str) -> None:
+        if not (found := self._peek()):
+            raise self._error("the file ends before its object does. It may have been cut short.")
+        if found != character:
+            raise self._error(f"not valid JSON: {character!r} is missing before this.")
+        self._advance(self._at + 1)
+
     def _array(self) -> Iterator[Record]:
+        return (self._record() for _ in self._positions())
+
+    def _positions(self) -> Iterator[None]:
+        """Go through the array that is next, and pause before each item, for the caller to take it."""
         self._advance(self._at + 1)
         while (following := self._peek()) not in ("]", ""):
-            yield self._record()
+            yield
             if (following := self._peek()) == ",":
                 self._advance(self._at + 1)
             elif following not in ("]", ""):
@@ -159,9 +200,7 @@ class _Document:
 
     def _record(self) -> Record:
         origin = f"{self._file.path}, line {self._line}"
-        value, end = self._decode()
-        text = self._buffer[self._at : end]
-        self._advance(end)
+        value, text = self.value()
         try:
             self._file.check(text)
             return Record(origin, _as_row(value, text))

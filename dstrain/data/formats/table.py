@@ -2,18 +2,17 @@
 
 import csv
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
-from dstrain.config.data import TEXT, Reading, setting
+from dstrain.config.data import Reading, setting
 from dstrain.data.formats.file import DataFile, data_suffix
+from dstrain.data.formats.header import LINES_SEARCHED, Header, check_names, choose_header, column_names
 from dstrain.data.formats.record import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Block, Record, grouped
 from dstrain.errors import UserError
 
-_LINES_SEARCHED = 50
 _CODE_FENCE = "```"
 _NEEDLESS_QUOTES = re.compile(r'(?:^|\t)"[^",;\t\n]+"(?=\t|$)')
 _DOUBLED_QUOTES = re.compile(r'(?:^|\t)"[^"]*""(?!\t|$)|[^\t]"""(?=\t|$)')
@@ -22,86 +21,28 @@ _SplitRow = tuple[int, str, list[str] | csv.Error]
 """A row's first line number, its text, and its cells or the error in parsing them."""
 
 
-@dataclass(frozen=True)
-class Header:
-    """A table's column names and delimiter, and where its rows begin."""
-
-    names: list[str]
-    delimiter: str
-    lines_above_rows: int
-    """The number of lines before the first row, the header's included. It is 0 without a header."""
-    text: str
-    """The header line as written."""
-
-    @property
-    def spaced(self) -> bool:
-        """Whether the file puts a space after each delimiter."""
-        first, *rest = self.text.rstrip().split(self.delimiter)
-        return bool(rest) and not first.startswith(" ") and all(name.startswith(" ") for name in rest)
-
-
 def find_header(file: DataFile, reading: Reading, is_known: Callable[[str], bool]) -> Header | None:
-    """Find a table's header and delimiter among its first lines. Returns None for an empty file.
-
-    The header is the first line with two column names that `is_known` accepts, or else with one, or else the
-    first line with the commonest number of cells. With `header: false`, the columns are numbered from 1.
-    """
+    """Find a table's header and delimiter among its first lines. Returns None for an empty file."""
     usual = ",;\t|" if data_suffix(file.path) == ".csv" else "\t,;|"
     lines = [(number, line) for number, line in enumerate(file.head().split("\n"), 1) if line.strip()]
     candidates = [
         Header(_names(line, delimiter), delimiter, number, line)
-        for number, line in lines[:_LINES_SEARCHED]
+        for number, line in lines[:LINES_SEARCHED]
         for delimiter in reading.delimiter or usual
     ]
-    if not (candidates := [header for header in candidates if header.names]):
-        return None
-    if reading.header is False:
-        return _numbered(_first_full(candidates))
-    return _best_known(file, candidates, is_known) or _first_full(candidates)
-
-
-def _best_known(file: DataFile, candidates: list[Header], is_known: Callable[[str], bool]) -> Header | None:
-    """Return the first candidate with two known names, or else with one."""
-    tops = {(header.delimiter, len(header.names)): header for header in reversed(candidates)}
-
-    def known(header: Header) -> set[str]:
-        # Below a line of the same shape, "text" is more likely a value, as in a column of types.
-        is_top = len(header.names) == 1 or tops[header.delimiter, len(header.names)] is header
-        return {name for name in header.names if is_known(name) and (is_top or name.casefold() != TEXT)}
-
-    best = max(candidates, key=lambda header: min(len(known(header)), 2))
-    first_line = [header for header in candidates if header.text == candidates[0].text]
-    if best not in first_line and not has_even_rows(file, best):
-        # A document can hold anything, even a line that looks like a header.
-        best = next((header for header in first_line if TEXT in map(str.casefold, known(header))), best)
-    return best if known(best) else None
+    return choose_header(candidates, reading, is_known, partial(has_even_rows, file))
 
 
 def has_even_rows(file: DataFile, header: Header) -> bool:
     """Return whether `header` has several cells, and nearly all the first lines below it have as many."""
     below = [line for line in file.head().split("\n")[header.lines_above_rows :] if line.strip()]
-    widths = [len(_names(line, header.delimiter)) for line in below[:_LINES_SEARCHED]]
+    widths = [len(_names(line, header.delimiter)) for line in below[:LINES_SEARCHED]]
     return len(header.names) > 1 and widths.count(len(header.names)) > 0.7 * len(widths)
 
 
 def _names(line: str, delimiter: str) -> list[str]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-    while names and not names[-1]:
-        names.pop()
-    return [name or str(position) for position, name in enumerate(names, 1)]
-
-
-def _first_full(candidates: list[Header]) -> Header:
-    """Return the first candidate with the commonest delimiter and cell count, preferring several cells."""
-    shapes = Counter((header.delimiter, len(header.names)) for header in candidates if len(header.names) > 1)
-    for shape, _ in shapes.most_common(1):
-        return next(header for header in candidates if (header.delimiter, len(header.names)) == shape)
-    return candidates[0]
-
-
-def _numbered(first_row: Header) -> Header:
-    return Header([str(number + 1) for number in range(len(first_row.names))], first_row.delimiter, 0, "")
+    return column_names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
 
 
 def read_table(file: DataFile, header: Header, reading: Reading) -> Iterator[Block]:
@@ -124,13 +65,12 @@ def read_table(file: DataFile, header: Header, reading: Reading) -> Iterator[Blo
 
 
 def _check_header(file: DataFile, header: Header) -> None:
+    origin = f"{file.path}, line {header.lines_above_rows}"
     try:
         file.check(header.text)
-        for name, count in Counter(header.names).most_common(1):
-            if count > 1:
-                raise BadRow(f"{count} columns are called '{name}'. Give each a name of its own.")
     except BadRow as problem:
-        raise UserError(f"{file.path}, line {header.lines_above_rows}: {problem}") from None
+        raise UserError(f"{origin}: {problem}") from None
+    check_names(header, origin)
 
 
 def _split(file: DataFile, header: Header, quoted: bool) -> Iterator[_SplitRow]:

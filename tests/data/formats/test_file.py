@@ -34,11 +34,28 @@ def test_a_byte_order_mark_outranks_the_setting():
     assert pairs(write("rows.csv", TABLE, "utf-16"), encoding="cp1252")[1] == ("Grüße", "c")
 
 
-@pytest.mark.parametrize("module", [gzip, bz2, lzma])
-def test_compressed_files_whole_and_cut(module):
-    content = module.compress(TABLE.encode())
-    assert len(pairs(write("rows.csv.gz", content))) == 2
-    assert "cut short or damaged" in refusal(write("rows.csv.gz", content[:-12]))
+@pytest.mark.parametrize(
+    "compress",
+    [
+        gzip.compress,
+        bz2.compress,
+        lambda content: bz2.compress(content, 1),
+        lzma.compress,
+        lambda content: pa.compress(content, "zstd", asbytes=True),
+    ],
+    ids=["gzip", "bz2", "bz2 at level 1", "xz", "zstd"],
+)
+@pytest.mark.parametrize("name", ["rows.csv.gz", "rows.csv"])
+def test_compressed_files_whole_and_cut_whatever_their_name(compress, name):
+    content = compress(TABLE.encode())
+    assert pairs(write(name, content)) == [("a", "b"), ("Grüße", "c")]
+    assert len(pairs(write(name, content + compress(b"d,e\n")))) == 3
+    assert "cut short or damaged" in refusal(write(name, content[:-12]))
+    assert "cut short or damaged" in refusal(write(name, content[:10] + b"\xff" * 99))
+
+
+def test_a_file_that_was_unpacked_but_kept_its_name():
+    assert len(pairs(write("rows.csv.gz", TABLE))) == 2
 
 
 @pytest.mark.parametrize(
@@ -48,7 +65,10 @@ def test_compressed_files_whole_and_cut(module):
         ("rows.json", "[]", "is empty"),
         ("rows.csv", "\ufeff\n", "is empty"),
         ("rows.csv", "prompt,response\n", "is empty"),
-        ("rows.xlsx", "PK\x03\x04", "Save the sheet as CSV"),
+        ("rows.xlsx", "PK\x03\x04", "cannot be read as a workbook"),
+        ("rows.xls", "<html><table>", "is HTML or XML"),
+        ("rows.tar", "rows.csv", "Unpack it"),
+        ("rows.zip", "PK\x03\x04", "cut short or damaged"),
         ("rows.parquet", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("rows.parquet", "PAR1 and no more", "cut short or damaged"),
         ("rows.parquet", "", "not a Parquet file"),
