@@ -12,6 +12,16 @@ from dstrain.data.formats.record import BadRow
 ABSENT: Any = object()
 """What `lookup` returns for a missing column, as distinct from a null value."""
 _FLAGS = {**dict.fromkeys(("true", "1", "1.0"), True), **dict.fromkeys(("false", "0", "0.0"), False)}
+_OPENING = re.compile(r"\s*(?:[\[{]|array\(\[)")
+_TOKEN = re.compile(
+    r"""(?P<space>\s*+)(?:
+        (?P<dtype>,\s*(?:dtype=[\w'<>|]+|shape=\([\d, ]*\)))
+        | (?P<call>(?:array|list|np\.\w+)\()
+        | (?P<value>[bu]?'(?:[^'\\\n]|\\.)*+' | [bu]?"(?:[^"\\\n]|\\.)*+" | [\w.+-]++)
+        | (?P<mark>\S)
+    )""",
+    re.VERBOSE,
+)
 
 
 @lru_cache(maxsize=4096)
@@ -58,13 +68,15 @@ def _member(value: Any, name: str) -> Any:
 
 
 def structured(value: Any) -> Any:
-    """Parse a cell that spells a list or an object in JSON or Python. Other values are returned unchanged.
+    """Parse a cell that spells a list or an object in JSON, Python or NumPy. Any other is returned as it is.
 
     Example:
         >>> structured("['yes', 'no']"), structured("[citation needed]")
         (['yes', 'no'], '[citation needed]')
+        >>> structured("['yes' 'no']"), structured("{'text': array(['yes'], dtype=object)}")
+        (['yes', 'no'], {'text': ['yes']})
     """
-    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+    if not isinstance(value, str) or not _OPENING.match(value):
         return value
     for parse in (DECODER.decode, _python_literal):
         try:
@@ -75,10 +87,23 @@ def structured(value: Any) -> Any:
 
 
 def _python_literal(source: str) -> Any:
-    # NumPy prints ['a' 'b'], which Python would take for ['ab'].
-    if re.search(r"""['"]\s+['"]""", source):
-        raise ValueError(source)
-    return ast.literal_eval(source)
+    """Parse Python's literals, and NumPy's: it prints ['a' 'b'], which Python would take for ['ab']."""
+    pieces, follows_item = [], False
+    for token in _TOKEN.finditer(source):
+        kind = token.lastgroup or ""
+        text = {"dtype": "", "call": "("}.get(kind, token[kind])
+        if text in ("'", '"'):
+            raise ValueError("a quote does not close")
+        if follows_item and (kind == "value" or text in ("(", "[", "{")):
+            if not token["space"]:
+                raise ValueError("two items touch")
+            pieces.append(",")
+        pieces.append("None" if text == "nan" else text)
+        follows_item = kind == "value" or text in (")", "]", "}")
+    value = ast.literal_eval("".join(pieces))
+    if not isinstance(value, list | dict):
+        raise ValueError("neither a list nor an object")
+    return value
 
 
 def is_blank(value: Any) -> bool:
@@ -124,4 +149,8 @@ def as_texts(value: Any, column: str) -> tuple[str, ...]:
     if is_blank(value):
         return ()
     items = value if isinstance(value, list) else [value]
+    if ... in items:
+        raise BadRow(
+            f"'{column}' is a list that was shortened with '...' when it was saved. Save it as JSON."
+        )
     return tuple(as_text(item, column) for item in items if item is not None)

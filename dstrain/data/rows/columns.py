@@ -214,6 +214,11 @@ def _prompted_fields(
     warning = ""
     if "reasoning" not in given and need_response and (thought := names.first(REASONING)):
         warning = f"'{thought}' is not used. Set columns.reasoning to {thought} to train it, or else to none."
+    elif response and "references" not in given and (more := _numbered_like(response, names)):
+        warning = (
+            f"only '{response}' counts as an answer, not {_listing(more)}. List several right answers in one "
+            "column, `references`. If these are none, columns.references=none ends this warning."
+        )
     return Fields(
         prompt,
         response,
@@ -226,6 +231,12 @@ def _prompted_fields(
         media=tuple(column for column in media if column != "none"),
         is_kto=bool(is_kto),
     )
+
+
+def _numbered_like(response: str, names: "_Names") -> list[str]:
+    """Return the free columns such as `Answer 2`, in which a spreadsheet keeps a response's alternatives."""
+    pattern = re.compile(rf"{re.escape(normal(response).rstrip('_0123456789'))}_?\d+")
+    return names.all(list(filter(pattern.fullmatch, names.free)))
 
 
 class _Names:
