@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from decimal import Decimal
 from itertools import islice
 from typing import Any
+from xml.etree.ElementTree import ParseError
 
 from python_calamine import (
     CalamineError,
@@ -21,11 +22,18 @@ from python_calamine import (
 from dstrain.config.data import Reading, setting
 from dstrain.data.formats.file import DataFile
 from dstrain.data.formats.header import LINES_SEARCHED, Header, check_names, choose_header, column_names
+from dstrain.data.formats.number_formats import cell_formats, formatted
 from dstrain.data.formats.record import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Record
 from dstrain.data.formats.workbook_limits import check_workbook
 from dstrain.errors import UserError, first_line
 
 _Merges = list[tuple[tuple[int, int], tuple[int, int]]]
+_Formats = dict[tuple[int, int], str]
+
+_DAMAGE = (
+    *(CalamineError, zipfile.BadZipFile, zlib.error, ParseError),
+    *(EOFError, OSError, OverflowError, RuntimeError, ValueError),
+)
 
 
 def read_workbook(
@@ -34,19 +42,20 @@ def read_workbook(
     """Yield the rows of the sheet that `reading` names, or else of the only one that looks like data."""
     try:
         with file.seekable() as stream:
-            if file.magic.startswith(b"PK"):
+            if is_zipped := file.magic.startswith(b"PK"):
                 check_workbook(str(file.path), stream, file.stored_size)
             stream.seek(0)
-            book = CalamineWorkbook.from_filelike(stream)
-        with book:
-            chosen = _choose_sheet(file, book, reading, is_known, warn)
-    except (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
+            with CalamineWorkbook.from_filelike(stream) as book:
+                if not (chosen := _choose_sheet(file, book, reading, is_known, warn)):
+                    return
+            sheet, merges, header = chosen
+            formats = cell_formats(stream, sheet.name) if is_zipped else {}
+        yield from _records(file, sheet, merges, formats, header)
+    except _DAMAGE as error:
         raise UserError(
             f"{file.path} cannot be read as a workbook ({first_line(error)}). It may be damaged, or "
             "protected by a password. Copy it again, or save the sheet as CSV (UTF-8)."
         ) from None
-    if chosen:
-        yield from _records(file, *chosen)
 
 
 def _choose_sheet(
@@ -95,15 +104,18 @@ def _load(book: CalamineWorkbook, name: str) -> tuple[CalamineSheet, _Merges]:
         return book.get_sheet_by_name(name, load_merged_cells=False), []
 
 
-def _rows(sheet: CalamineSheet) -> Iterator[tuple[int, list[str]]]:
+def _rows(sheet: CalamineSheet, formats: _Formats) -> Iterator[tuple[int, list[str]]]:
     """Yield the number and the cells of each row that is not blank, from the first column in use."""
+    first = sheet.start[1] + 1 if sheet.start else 1
     for number, values in enumerate(sheet.iter_rows(preserve_errors=True), 1):
-        if values.count("") < len(values) and any(map(str.strip, cells := list(map(as_shown, values)))):
-            yield number, cells
+        if values.count("") < len(values):
+            cells = [as_shown(value, formats.get((number, at))) for at, value in enumerate(values, first)]
+            if any(map(str.strip, cells)):
+                yield number, cells
 
 
 def _find_header(sheet: CalamineSheet, reading: Reading, is_known: Callable[[str], bool]) -> Header | None:
-    top = islice(_rows(sheet), LINES_SEARCHED)
+    top = islice(_rows(sheet, {}), LINES_SEARCHED)
     candidates = [Header(column_names(cells), "", number, "\t".join(cells)) for number, cells in top]
 
     def has_even_rows(header: Header) -> bool:
@@ -112,11 +124,13 @@ def _find_header(sheet: CalamineSheet, reading: Reading, is_known: Callable[[str
     return choose_header(candidates, reading, is_known, has_even_rows)
 
 
-def _records(file: DataFile, sheet: CalamineSheet, merges: _Merges, header: Header) -> Iterator[Record]:
+def _records(
+    file: DataFile, sheet: CalamineSheet, merges: _Merges, formats: _Formats, header: Header
+) -> Iterator[Record]:
     place = f"{file.path}, sheet {sheet.name}, row"
     check_names(header, f"{place} {header.lines_above_rows}")
     width = len(header.names)
-    below = (row for row in _rows(sheet) if row[0] > header.lines_above_rows)
+    below = (row for row in _rows(sheet, formats) if row[0] > header.lines_above_rows)
     for number, cells in _with_merges(below, merges, sheet.start[1] if sheet.start else 0):
         if sum(map(len, cells)) > MAX_ROW_CHARACTERS:
             yield Record(f"{place} {number}", BadRow(TOO_LONG))
@@ -145,8 +159,8 @@ def _with_merges(
         yield number, cells
 
 
-def as_shown(value: Any) -> str:
-    """Return a cell's value as a spreadsheet shows it in its general format, with dates as in ISO 8601.
+def as_shown(value: Any, number_format: str | None = None) -> str:
+    """Return a cell's value as a spreadsheet shows it, but with dates as in ISO 8601.
 
     Example:
         >>> [as_shown(value) for value in (3.0, 0.1 + 0.2, 1e-5, True, datetime.time(9, 30))]
@@ -157,6 +171,8 @@ def as_shown(value: Any) -> str:
             return value.replace("\r\n", "\n").replace("\r", "\n")
         case bool():
             return str(value).upper()
+        case int() | float() if number_format and (shown := formatted(value, number_format)):
+            return shown
         case float():
             digits = f"{value:.15G}"  # all that a spreadsheet shows
             return f"{Decimal(digits):f}" if 1e-20 < abs(value) < 1e20 else digits

@@ -40,13 +40,14 @@ def _check_span(name: str, sheet: bytes) -> None:
     for cell in _FILLED_CELL.finditer(sheet):
         columns.add(cell[1])
         last_row, filled = max(last_row, int(cell[2])), filled + 1
-    last_column = max(columns, key=_column_number)
-    if _column_number(last_column) * last_row > max(MAX_SPARSE_CELLS, _SPARSE * filled):
+    last_column = max(columns, key=column_number)
+    if column_number(last_column) * last_row > max(MAX_SPARSE_CELLS, _SPARSE * filled):
         raise UserError(
             f"{name} has a nearly empty sheet that reaches to column {last_column.decode()} and row "
             f"{last_row:,}, over the limit of {MAX_SPARSE_CELLS:,} cells. Delete the stray cells there."
         )
 
 
-def _column_number(letters: bytes) -> int:
+def column_number(letters: bytes) -> int:
+    """Return a column's number, from 1 for A."""
     return sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(reversed(letters)))

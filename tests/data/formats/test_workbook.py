@@ -2,6 +2,7 @@ import datetime
 import gzip
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 from tests.data.formats.packing import workbook, zipped
@@ -30,6 +31,30 @@ def test_values_come_out_as_the_sheet_shows_them():
     ]
     name = workbook(Data=[HEADER, *(["q", value] for value, _ in shown)])
     assert pairs(name) == [("q", text) for _, text in shown]
+
+
+def test_numbers_keep_their_format():
+    shown = [
+        (0.5, "0%", "50%"),
+        (0.07125, "0.00%", "7.13%"),
+        (7, "000", "007"),
+        (1.5, "0.00", "1.50"),
+        (1.5, "0.0##", "1.5"),
+        (1234567, "#,##0", "1,234,567"),
+        (-1234.5, '"$"#,##0.00', "-$1,234.50"),
+        (-3, "#,##0.00_);[Red](#,##0.00)", "(3.00)"),
+        (3, "#,##0.00\\ [$€-407]", "3.00 €"),
+        (3, '_("$"* #,##0.00_);_("$"* \\(#,##0.00\\);_("$"* "-"??_);_(@_)', "$3.00"),
+        (12, '0" %"', "12 %"),
+        (0.25, "# ?/?", "0.25"),
+        ("text", "0.00", "text"),
+    ]
+    rows = [[None, *HEADER], *([None, "q", value] for value, _, _ in shown)]
+    book = openpyxl.load_workbook(workbook(Empty=[], Data=rows))
+    for number, (_, code, _) in enumerate(shown, 2):
+        book["Data"].cell(number, 3).number_format = code
+    book.save("book.xlsx")
+    assert pairs("book.xlsx") == [("q", text) for _, _, text in shown]
 
 
 def test_titles_margins_empty_rows_and_repeated_headers():
