@@ -21,8 +21,12 @@ from pydantic import (
 from dstrain.config.base import Settings
 from dstrain.errors import UserError
 
-DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".tab", ".txt", ".parquet", ".arrow")
-COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+DATA_SUFFIXES = (
+    *(".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".tab", ".txt", ".parquet", ".arrow"),
+    *WORKBOOK_SUFFIXES,
+)
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 SOURCE_KEYS = ("data.train", "data.valid")
 TEXT = "text"
 """The usual name of the column of plain text."""
@@ -153,7 +157,7 @@ class Source(Sampling):
         path = Path(self.path)
         if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.path) or self.responses:
             return False
-        is_file_name = path.suffix.lower() in DATA_SUFFIXES + COMPRESSED_SUFFIXES
+        is_file_name = path.suffix.lower() in (*DATA_SUFFIXES, *COMPRESSED_SUFFIXES, ".zip")
         return not (path.exists() or is_file_name or (path.parent.is_dir() and not self.revision))
 
     def anchored(self) -> Self:

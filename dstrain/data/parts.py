@@ -31,10 +31,6 @@ class Part(Protocol):
     files: list[Path]
     """Every file that the rows are read from. The token cache's key covers their content."""
 
-    @property
-    def share_read(self) -> float:
-        """The progress of the current pass, from 0 to 1."""
-
     def blocks(self, interpreter: Interpreter) -> Iterator[Block]:
         """Yield the rows in blocks. Neither a block's size nor its rows depend on earlier rows' meaning."""
 
@@ -71,7 +67,6 @@ class LocalPart:
     def __init__(self, paths: list[AnyPath], source: Source) -> None:
         self._addresses = list(map(_address, paths))
         self._source = source
-        self._file: DataFile | None = None
         stored = [file for file, _ in self._addresses]
         self.files = stored if source.responses else stored[:1]
         self.name = stored[0].name
@@ -79,10 +74,6 @@ class LocalPart:
             # The token cache tells the splits of one archive apart by this name.
             digest = xxh3_64_hexdigest(ascii(members).encode())[:8]
             self.name += f" ({members[0]})" if len(members) == 1 else f" ({len(members)} files, {digest})"
-
-    @property
-    def share_read(self) -> float:
-        return self._file.share_read if self._file else 0
 
     def blocks(self, interpreter: Interpreter) -> Iterator[Block]:
         def warn(warning: str) -> None:
@@ -95,7 +86,6 @@ class LocalPart:
             paths = [zipfile.Path(archives[file], at) if at else file for file, at in self._addresses]
             files = (DataFile(path, source.encoding, bool(source.skip_bad_rows)) for path in paths)
             for file in files:
-                self._file = file
                 if source.responses:
                     yield from read_aligned(file, next(files))
                 else:
@@ -114,7 +104,6 @@ class HubSplit:
         self._dataset = _load_dataset(source, split)
         self.name = f"{source.path} ({split})"
         self.files = [Path(entry["filename"]) for entry in self._dataset.cache_files]
-        self.share_read = 0.0
 
     def blocks(self, interpreter: Interpreter) -> Iterator[Block]:
         from dstrain.data.formats.arrow import read_batches

@@ -75,7 +75,7 @@ def right_choices(example: Example) -> list[int]:
         raise UserError(
             f"{example.origin} has no `choices`, which accuracy needs. Add them, or use exact_match."
         )
-    right = {text.strip() for text in metrics.right_answers(example)}
+    right = {text.strip() for text in metrics.right_answers(example) if text}
     if indices := [index for index, choice in enumerate(example.choices) if choice.strip() in right]:
         return indices
     raise UserError(

@@ -25,6 +25,8 @@ def _bleu(predictions: Sequence[str], references: References, order: int = 4, ca
 
     tokenizer = bleu_tokenizer([right[0] for right in references])
     bleu = BLEU(lowercase=not cased, tokenize=tokenizer, max_ngram_order=order)
+    # A row without a right answer must not lend its length to the others, against the brevity penalty.
+    predictions = [text if right[0] else "" for text, right in zip(predictions, references, strict=True)]
     # The score is an exponential, which rounds a perfect one to just above 100.
     return min(bleu.corpus_score(predictions, list(zip_longest(*references))).score, 100.0)
 
@@ -43,7 +45,7 @@ def _rouge(kind: str, predictions: Sequence[str], references: References) -> flo
 
 def _exact_match(predictions: Sequence[str], references: References) -> float:
     rows = zip(predictions, references, strict=True)
-    return 100 * fmean(text.strip() in map(str.strip, right) for text, right in rows)
+    return 100 * fmean(text.strip() in filter(None, map(str.strip, right)) for text, right in rows)
 
 
 def final_number(text: str) -> Decimal | None:
@@ -95,7 +97,9 @@ def right_answers(example: Example) -> tuple[str, ...]:
     """Return the example's references or, if it has none, its response alone, with any calls as JSON."""
     calls = [f'{{"name": "{call.name}", "arguments": {call.arguments}}}' for call in example.tool_calls]
     parts = [example.response, *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-    return example.references or ("\n".join(filter(None, parts)),)
+    response = "\n".join(filter(None, parts))
+    # A blank is no answer. A row that has no other keeps "", which nothing matches.
+    return tuple(filter(str.strip, example.references)) or (response if response.strip() else "",)
 
 
 def _without_thought(prediction: str, right: Sequence[str]) -> str:

@@ -114,13 +114,14 @@ class EntryBuilder:
         reader = self.reader.resumed(languages)
         rows: Iterable[Example] = reader
         if not reader.source.first_per_task:
-            rows = reader.examples(shard_reader.records(reader, shard))
+            rows = reader.examples(shard_reader.records(self.reader, shard))
         with drafting(at) as draft:
             with writing_entry(draft, []) as writer:
                 for batch in in_batches(rows):
                     skips = bool(reader.source.skip_bad_rows)
                     writer.add_batch(tokenise(batch, self._layout, self._limits, skips))
-                writer.add_notes(list(reader.interpreter.layouts), reader.interpreter.warnings)
+                for notes in (self.reader.interpreter, reader.interpreter):  # on the files, and on the rows
+                    writer.add_notes(list(notes.layouts), notes.warnings)
                 writer.manifest.languages = reader.languages
                 writer.manifest.tally.absorb(reader.tally)
             self._check_unchanged(shard)

@@ -71,20 +71,12 @@ class DataFile:
     def __init__(self, path: AnyPath, encoding: str | None = None, skips_bad_rows: bool = False) -> None:
         self.path = path
         self._skips_bad_rows = skips_bad_rows
-        self._stored: IO[bytes] | None = None
         self._is_packed = False
         with self.binary() as stream:
             self.magic = stream.read(64)
         # A byte-order mark, or the NULs of UTF-16, outrank a setting that may be meant for other files.
         detected = json.detect_encoding(self.magic)
         self.encoding = encoding if encoding and detected == "utf-8" else detected
-
-    @property
-    def share_read(self) -> float:
-        """The progress of the latest pass through the bytes on disk, from 0 to 1."""
-        if not self._stored or self._stored.closed:
-            return 1
-        return min(self._stored.tell() / max(self.stored_size, 1), 1)
 
     @property
     def stored_size(self) -> int:
@@ -98,8 +90,8 @@ class DataFile:
             check_member(self.path)
         with ExitStack() as stack:
             with _explaining(self.path):
-                self._stored = stack.enter_context(self.path.open("rb"))
-                stored = io.BufferedReader(_Reader(self.path, self._stored))
+                packed = stack.enter_context(self.path.open("rb"))
+                stored = io.BufferedReader(_Reader(self.path, packed))
                 # Threads and subprocesses would not survive the fork of a worker.
                 stream = stack.enter_context(xopen(stored, "rb", threads=0))
             self._is_packed = stream is not stored or isinstance(self.path, zipfile.Path)
@@ -110,7 +102,7 @@ class DataFile:
         """Open the decompressed bytes for random access, by way of a temporary file if they are packed."""
         if not self._is_packed:
             with _explaining(self.path):
-                self._stored = stored = self.path.open("rb")
+                stored = self.path.open("rb")
             with stored:
                 yield stored
             return
