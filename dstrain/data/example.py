@@ -2,11 +2,26 @@
 
 import string
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from dstrain.data.message import Message, ToolCall
+
+CutPart = Literal["turns", "context", "prompt", "response", "conversation"]
+
+_CLOSING = "\nOutput:"
+
+
+class Cut(NamedTuple):
+    """A place where truncation took something out of an example."""
+
+    place: int
+    """The number of the kept tokens that come before it."""
+    part: CutPart
+    """What was cut."""
+    size: int
+    """How much was cut: a number of turns for the part `turns`, and otherwise of tokens."""
 
 
 class Exemplar(NamedTuple):
@@ -36,8 +51,12 @@ class TaskCard:
     def prompt(self, instance: str, exemplars: Sequence[str] = (), defined: bool = True) -> str:
         """Build the benchmark's prompt for an instance. By default it is zero-shot, with the definition."""
         head = f"Definition: {_sentence(self.definition)}\n\n" if defined else ""
-        ask = f"Now complete the following example -\nInput: {_sentence(instance)}\nOutput:"
+        ask = f"Now complete the following example -\nInput: {_sentence(instance)}{_CLOSING}"
         return "".join([head, *exemplars, ask])
+
+    def passages(self, instance: str) -> tuple[tuple[int, int], ...]:
+        """Return the `Example.passages` of any `prompt` for this instance."""
+        return ((len(_sentence(instance)) + len(_CLOSING), len(_CLOSING)),)
 
 
 @dataclass(frozen=True)
@@ -92,6 +111,14 @@ class Example:
     """The `Message.name` of the prompt's turn and of the response's."""
     continues: bool = False
     """Whether the row's conversation goes on after this response."""
+    passages: tuple[tuple[int, int], ...] = field(default=(), compare=False)
+    """Where each context in `prompt` starts and ends, in characters back from the prompt's end."""
+    shots: tuple[int, ...] = field(default=(), compare=False)
+    """The number of turns in each few-shot example, with which `history` begins after its system text."""
+    cuts: tuple[Cut, ...] = field(default=(), compare=False)
+    """For an example of a `Corpus`: where its tokens were truncated."""
+    on_cut: Callable[[str], None] | None = field(default=None, compare=False, repr=False)
+    """At inference, a method calls this with `shots`, `prompt` or `response` if it cuts that part."""
 
     @classmethod
     def from_messages(cls, messages: Sequence[Message], **fields: Any) -> Self:
@@ -154,6 +181,12 @@ class Example:
         """The turns before the response joined by newlines, for models without a chat template."""
         before, after = ([turn.content for turn in part] for part in (self.history, self.tool_turns))
         return "\n".join([*before, self.prompt, *after])
+
+    @property
+    def passage_spans(self) -> list[tuple[int, int]]:
+        """The start and end of each of `passages`, as indices into `prompt`."""
+        size = len(self.prompt)
+        return [(size - start, size - end) for start, end in self.passages if start <= size]
 
     def as_exemplar(self) -> Exemplar:
         """Return the row's input and response as an `Exemplar`, for a few-shot prompt."""

@@ -47,7 +47,11 @@ class Prompter:
         response, references = example.response, example.references
         if self.settings.random_reference and references:
             response = references[self._draw("reference", example) % len(references)]
-        return replace(example, prompt=prompts[0], shorter_prompts=tuple(prompts[1:]), response=response)
+        passages = example.card.passages(example.instance) if example.card else example.passages
+        shorter = tuple(prompts[1:])
+        return replace(
+            example, prompt=prompts[0], shorter_prompts=shorter, response=response, passages=passages
+        )
 
     def _prompt(self, example: Example, exemplars: list[str]) -> str:
         if example.card is None:
@@ -115,3 +119,15 @@ class InstructedLayout:
         if name not in ("finish", "notes", "tokenizer", *LAYOUT_FLAGS):
             raise AttributeError(name)
         return getattr(self.layout, name)
+
+
+def without_exemplars(example: Example, layout: Layout) -> tuple[Example, Layout]:
+    """Return an over-long example as `layout` ends up writing it, and the layout that then tokenises it.
+
+    A `Prompter` draws by the prompt's text, so it must not see a prompt that has been cut.
+    """
+    if not isinstance(layout, InstructedLayout):
+        return example, layout
+    example = layout.prompter(example)
+    prompt = (example.prompt, *example.shorter_prompts)[-1]
+    return replace(example, prompt=prompt, shorter_prompts=()), layout.layout

@@ -4,6 +4,7 @@ from pydantic import BaseModel
 
 ADDED_TURN = "added: an earlier assistant turn of a conversation is trained too"
 ADDED_CHUNK = "added: a text is cut into chunks, at max_length"
+ADDED_PART = "added: the earlier turns of a long conversation are an example of their own, at max_length"
 UNWEIGHTED_TURN = "context only: an assistant turn has the weight 0"
 EMPTY_TURN = "context only: an assistant turn is empty"
 UNSCORED_TURN = "context only: the method's layout does not score an earlier assistant turn"

@@ -1,5 +1,6 @@
 """Split a conversation into examples that end with its earlier assistant turns."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -28,7 +29,8 @@ def turns(conversation: Example) -> Iterator[Example]:
 def until_turn(conversation: Example, place: int) -> Example:
     """Return the conversation as far as the assistant turn `messages[place]`, which becomes the response."""
     messages = conversation.messages
-    origin = f"{conversation.origin}, turn {sum(turn.role == 'assistant' for turn in messages[: place + 1])}"
+    row = re.sub(r", turn \d+$", "", conversation.origin)
+    origin = f"{row}, turn {sum(turn.role == 'assistant' for turn in messages[: place + 1])}"
     if place == len(messages) - 1:
         return replace(conversation, origin=origin)
     return replace(
@@ -37,16 +39,28 @@ def until_turn(conversation: Example, place: int) -> Example:
         tools=conversation.tools,
         template_kwargs=conversation.template_kwargs,
         continues=True,
+        row=conversation.row,
         origin=origin,
     )
+
+
+def trained_places(conversation: Example) -> list[int]:
+    """Return the indices in `messages` of the assistant turns that are to be learnt."""
+    return [place for place, turn in enumerate(conversation.messages) if turn.is_trained]
+
+
+def scoring_from(conversation: Example, first: int) -> Example:
+    """Return the conversation with the assistant turns before `messages[first]` as context only."""
+    messages = [
+        turn.changed(weight=0.0) if turn.role == "assistant" and place < first else turn
+        for place, turn in enumerate(conversation.context)
+    ]
+    prompt = len(conversation.history)
+    return replace(conversation, history=tuple(messages[:prompt]), tool_turns=tuple(messages[prompt + 1 :]))
 
 
 def last_turn_only(conversation: Example) -> Example:
     """Return the conversation with its earlier assistant turns as context only."""
     if not (conversation.history or conversation.tool_turns):
         return conversation
-    history, tool_turns = (
-        tuple(turn.changed(weight=0.0) if turn.role == "assistant" else turn for turn in part)
-        for part in (conversation.history, conversation.tool_turns)
-    )
-    return replace(conversation, history=history, tool_turns=tool_turns)
+    return scoring_from(conversation, len(conversation.context))

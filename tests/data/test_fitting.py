@@ -13,8 +13,8 @@ def rows(*texts):
     return write("rows.jsonl", [{"messages": messages} for messages in turns])
 
 
-def test_a_long_prompt_loses_its_start():
-    train, _ = corpora(rows("abcdefg|XY", "abc|XY"), max_length=8)
+def test_with_prompt_start_a_long_prompt_loses_its_start():
+    train, _ = corpora(rows("abcdefg|XY", "abc|XY"), max_length=8, truncation="prompt_start")
     assert spelt(train) == ["^efg|XY$", "^abc|XY$"]
     assert train.summary == "2 examples; 1 truncated: the prompt lost its start, at max_length"
 
@@ -22,8 +22,8 @@ def test_a_long_prompt_loses_its_start():
 @pytest.mark.parametrize(
     ("max_length", "kept"), [(7, "^ab|CD$"), (10, "^ab|CD$"), (11, "^ab|CD$ef|G"), (5, "^ab|C")]
 )
-def test_a_long_conversation_loses_its_end(max_length, kept):
-    assert spelt(corpora(rows("ab|CD$ef|GH"), max_length=max_length)[0]) == [kept]
+def test_with_prompt_start_a_long_conversation_loses_its_end(max_length, kept):
+    assert spelt(corpora(rows("ab|CD$ef|GH"), max_length=max_length, truncation="prompt_start")[0]) == [kept]
 
 
 def test_each_response_is_cut_to_its_own_limit():
@@ -42,11 +42,11 @@ def test_each_response_is_cut_to_its_own_limit():
     ],
 )
 def test_a_row_with_nothing_to_learn_is_dropped_and_counted(text, reason):
-    train, _ = corpora(rows(text, "a|B"), max_length=8)
+    train, _ = corpora(rows(text, "a|B"), max_length=8, truncation="prompt_start")
     assert spelt(train) == ["^a|B$"]
     assert f"1 dropped: {reason}" in train.summary
     with pytest.raises(UserError, match=f"no row to train on .1 dropped: {reason}"):
-        corpora(rows(text), max_length=8)
+        corpora(rows(text), max_length=8, truncation="prompt_start")
 
 
 @pytest.mark.parametrize(("limit", "value"), [("max_length", 8), ("max_response_length", 2)])

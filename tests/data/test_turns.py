@@ -41,9 +41,9 @@ def test_turns_without_a_prompt_or_a_response_are_dropped_and_counted():
     assert train.counts == {ADDED_TURN: 3, **dropped}
 
 
-def test_an_overlong_history_loses_its_start():
+def test_an_overlong_history_loses_its_oldest_turns():
     train, _ = corpora(write("a.jsonl", [chat("uauaua", "aAbBcC")]), 8, LastTurn())
-    assert spelt(train) == ["^a|A$", "^|A$b|B$", "^|B$c|C$"]
+    assert spelt(train) == ["^a|A$", "^b|B$", "^c|C$"]
 
 
 def test_the_hold_out_takes_whole_conversations():

@@ -31,7 +31,7 @@ def test_the_figures_are_those_of_the_run_and_need_no_weights(config_for, masked
     (source,) = found.sources
     assert source.layouts == ["prompt -> response"]
     assert source.samples == {
-        "truncated: the prompt lost its start, at max_length": ["rows.jsonl, line 5"],
+        "truncated: the prompt lost its middle, at max_length": ["rows.jsonl, line 5"],
         "dropped: the response is empty": ["rows.jsonl, line 6"],
     }
     lengths, steps = found.lengths, found.steps

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from dstrain.data.example import Example, TaskCard
+from dstrain.data.example import Cut, Example, TaskCard
 from dstrain.data.message import Message, ToolCall
 from dstrain.data.tally import short_origin
 
@@ -16,12 +16,13 @@ def encode_text(example: Example) -> bytes:
     """
     turns = [[*turn, turn.details] for turn in example.messages]
     fields = [turns, example.choices, example.references, example.instance, short_origin(example.origin)]
-    return json.dumps([*fields, example.tools, example.template_kwargs, example.continues]).encode()
+    fields += [example.tools, example.template_kwargs, example.continues, example.passages, example.cuts]
+    return json.dumps(fields).encode()
 
 
 def decode_text(text: bytes, task: str | None, card: TaskCard | None, is_text: bool) -> Example:
     """Rebuild an example from what `encode_text` gave, and from the fields that the index holds."""
-    turns, choices, references, instance, origin, tools, kwargs, continues = json.loads(text)
+    turns, choices, references, instance, origin, tools, kwargs, continues, passages, cuts = json.loads(text)
     return Example.from_messages(
         [_decode_turn(*turn) for turn in turns],
         task=task,
@@ -32,6 +33,8 @@ def decode_text(text: bytes, task: str | None, card: TaskCard | None, is_text: b
         tools=tuple(tools),
         template_kwargs=kwargs,
         continues=continues,
+        passages=tuple(map(tuple, passages)),
+        cuts=tuple(Cut(*cut) for cut in cuts),
         origin=origin,
         is_text=is_text,
     )

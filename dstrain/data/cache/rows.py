@@ -11,7 +11,7 @@ from dstrain.data.fitting import Limits, fit
 from dstrain.data.tally import Tally
 from dstrain.data.text import chunk_examples, chunks
 from dstrain.data.tokens import Layout, Tokens
-from dstrain.data.turns import turns, until_turn
+from dstrain.data.turns import trained_places, turns, until_turn
 from dstrain.errors import UserError
 
 LaidOut = list[tuple[Example, Tokens]]
@@ -33,12 +33,11 @@ def lay_out_rows(layout: Layout, rows: Sequence[Example], skips: bool, tally: Ta
 def within_limits(
     example: Example, whole: Tokens, layout: Layout, limits: Limits, tally: Tally
 ) -> list[tuple[Example, Tokens]]:
-    """Return what is trained of an example: nothing, the example as it fits, or a document's chunks."""
-    if (tokens := fit(example, whole, limits, tally)) is None:
-        return []
-    if not example.is_text:
-        return [(example, tokens)]
-    cut = chunks(tokens, limits.max_length, getattr(layout, "closes_chunks", False))
+    """Return what is trained of an example: nothing, the example as it fits, or the parts of a long one."""
+    fitted = fit(example, whole, layout, limits, tally)
+    if not (fitted and example.is_text):
+        return fitted
+    cut = chunks(whole, limits.max_length, getattr(layout, "closes_chunks", False))
     parts = chunk_examples(example, cut, layout)
     for part in parts[1:]:
         tally.add(reasons.ADDED_CHUNK, part.origin)
@@ -70,19 +69,15 @@ def _check_weights_were_used(example: Example, tokens: Tokens) -> None:
         ).at(example.origin)
 
 
-def _trained_places(row: Example) -> list[int]:
-    return [place for place, turn in enumerate(row.messages) if turn.is_trained]
-
-
 def _until_last_trained(row: Example) -> Example:
-    if row.reply.is_trained or not (places := _trained_places(row)):
+    if row.reply.is_trained or not (places := trained_places(row)):
         return row
     return until_turn(row, places[-1])
 
 
 def _with_earlier_turns(layout: Layout, row: Example, last: tuple[Example, Tokens]) -> LaidOut:
     """Lay the conversation out again, as far as the last turn that is not scored yet, until none is left."""
-    laid_out, places = [last], _trained_places(row) if row.history or row.tool_turns else []
+    laid_out, places = [last], trained_places(row) if row.history or row.tool_turns else []
     while places := places[: -max(1, laid_out[-1][1].turns)]:
         example = until_turn(row, places[-1])
         # A turn that answers no prompt is dropped and counted later, and a template may refuse it.
@@ -105,5 +100,5 @@ def _count(layout: Layout, row: Example, laid_out: LaidOut, tally: Tally) -> Non
         elif turn.is_empty and not splits:
             tally.add(reasons.EMPTY_TURN, row.origin)
     if not (splits or getattr(layout, "joins_turns", False)):
-        for _ in range(len(_trained_places(row)) - sum(tokens.turns for _, tokens in laid_out)):
+        for _ in range(len(trained_places(row)) - sum(tokens.turns for _, tokens in laid_out)):
             tally.add(reasons.UNSCORED_TURN, row.origin)

@@ -28,6 +28,7 @@ from dstrain.data.tally import Tally
 from dstrain.data.text import NOT_TAKEN
 
 Row = dict[str, Any]
+Passages = tuple[tuple[int, int], ...]
 
 _MOST_LAYOUTS = 8
 _READERS: dict[str, Callable[[Any, str], Any]] = {
@@ -54,6 +55,9 @@ class Interpreter:
         self._takes_text = takes_text
         self._known = known_columns(source) | ({TEXT} if need_response else set())
         self._template = list(Formatter().parse(source.template or ""))
+        columns, named = [column for _, column, _, _ in self._template if column], source.columns.input
+        self._contexts = {column for column in columns if is_optional_input(column) or column == named}
+        """The columns that are a context, where the template uses them."""
         self._has_form = bool(source.template) or source.columns.text not in (None, "none")
         """Whether a template or a text column says what a row is, so that no pair is assumed."""
         self._fields = lru_cache(maxsize=1024)(self._recognise)
@@ -82,7 +86,7 @@ class Interpreter:
             text = as_text(self._required(row, fields.text), fields.text)
             return Example("", text, task=task, origin=origin, row=row, is_text=True)
         chat_columns.check_no_media(row, fields)
-        turns, references = self._turns(row, fields, extras)
+        turns, references, passages = self._turns(row, fields, extras)
         tools = self._tools(row, fields)
         kept = chat_columns.with_clean_calls(until_response(turns, self.need_response), tools)
         if self.need_response and (reason := self._unwanted(row, fields, kept)):
@@ -102,27 +106,34 @@ class Interpreter:
             row=row,
             tools=tools,
             template_kwargs=extras.get("chat_template_kwargs", ""),
+            passages=passages,
         )
         if not card:
             return example
         asked = example.prompt
-        return replace(example, prompt=card.prompt(asked) if fields.definition else asked, instance=asked)
+        if not fields.definition:
+            return replace(example, instance=asked)
+        return replace(example, prompt=card.prompt(asked), instance=asked, passages=card.passages(asked))
 
-    def _turns(self, row: Row, fields: Fields, extras: Row) -> tuple[list[Message], tuple[str, ...]]:
-        """Return all the turns of a row, and its right answers if it lists several."""
+    def _turns(
+        self, row: Row, fields: Fields, extras: Row
+    ) -> tuple[list[Message], tuple[str, ...], Passages]:
+        """Return all the turns of a row, its right answers if it lists several, and its `passages`."""
         references = extras.get("references", ())
         turns = [Message("system", extras["system"])] if "system" in extras else []
         turns += extras.get("history", [])
         if not fields.messages:
-            asking = self._asking(row, fields)
+            asking, passages = self._asking(row, fields)
         else:
-            asking = self._messages(self._required(row, fields.messages), fields.messages)
+            asking, passages = self._messages(self._required(row, fields.messages), fields.messages), ()
             if not fields.response or (asking and asking[-1].role == "assistant"):
-                return turns + asking, references
+                return turns + asking, references, ()
         answering, alternatives = self._answering(row, fields, references)
         if answering and answering[0].role in ("system", "user") and asking[-1:] and asking[-1] in answering:
             asking = []  # a preference pair's `chosen` often repeats the prompt
-        return turns + asking + answering, references or alternatives
+        if passages and any(turn.role == "user" for turn in answering):
+            passages = ()  # the prompt is a later turn than the one that holds them
+        return turns + asking + answering, references or alternatives, passages
 
     def _messages(self, value: Any, column: str) -> list[Message]:
         messages = as_messages(value := structured(value), column)
@@ -199,7 +210,7 @@ class Interpreter:
         )
         return tuple(names)
 
-    def _asking(self, row: Row, fields: Fields) -> list[Message]:
+    def _asking(self, row: Row, fields: Fields) -> tuple[list[Message], Passages]:
         inputs = {column: self._joined(lookup(row, column), column) for column in fields.inputs}
         inputs = {column: text for column, text in inputs.items() if text.strip()}
         if self._template or not fields.prompt:
@@ -208,12 +219,19 @@ class Interpreter:
                     f"the template leaves out '{min(inputs)}'. Add {{{min(inputs)}}} to it, "
                     f"or set {setting('columns.input', 'none')}."
                 )
-            prompt = self._fill_template(row)
+            pieces = self._fill_template(row)
         elif is_conversation(value := self._required(row, fields.prompt)):
-            return self._messages(value, fields.prompt) + [Message("user", text) for text in inputs.values()]
+            turns = self._messages(value, fields.prompt)
+            added = "\n\n".join(inputs.values())
+            passages = ((len(added), 0),) if added and turns[-1].role == "user" else ()
+            return turns + [Message("user", text) for text in inputs.values()], passages
+        elif not inputs:
+            return [Message("user", as_text(value, fields.prompt))], ()
         else:
-            prompt = as_text(value, fields.prompt)
-        return [Message("user", "\n\n".join(filter(None, [prompt, *inputs.values()])))]
+            pieces = [(as_text(value, fields.prompt), False)]
+        for text in inputs.values():
+            pieces += [("\n\n" if any(piece for piece, _ in pieces) else "", False), (text, True)]
+        return [Message("user", "".join([piece for piece, _ in pieces]))], _passages(pieces)
 
     def _answering(
         self, row: Row, fields: Fields, references: tuple[str, ...]
@@ -231,14 +249,15 @@ class Interpreter:
             raise BadRow(f"'{column}' lists no answer.")
         return [] if response is None else [Message("assistant", response)], listed
 
-    def _fill_template(self, row: Row) -> str:
+    def _fill_template(self, row: Row) -> list[tuple[str, bool]]:
+        """Return the pieces of the prompt, each with whether it is a context."""
         pieces = []
         for literal, column, _, _ in self._template:
             value = lookup(row, column) if column else None
             if column and value is ABSENT and not is_optional_input(column):
                 raise BadRow(f"the template uses '{column}', but the columns are: {', '.join(row)}.")
-            pieces += [literal, self._joined(value, column or "")]
-        return "".join(pieces)
+            pieces += [(literal, False), (self._joined(value, column or ""), column in self._contexts)]
+        return pieces
 
     @staticmethod
     def _joined(value: Any, column: str) -> str:
@@ -252,3 +271,15 @@ class Interpreter:
         if is_blank(value) and not isinstance(value, str):
             raise BadRow(f"'{column}' has no value.")
         return value
+
+
+def _passages(pieces: list[tuple[str, bool]]) -> Passages:
+    """Locate the contexts among a prompt's pieces. A prompt that has nothing else is one undivided text."""
+    passages, rest, has_task = [], 0, False
+    for text, is_context in reversed(pieces):
+        if text and is_context:
+            passages.append((rest + len(text), rest))
+        elif text and not text.isspace():
+            has_task = True
+        rest += len(text)
+    return tuple(reversed(passages)) if has_task else ()

@@ -77,7 +77,8 @@ def test_a_prompt_that_was_cut_does_not_teach_the_length_head(make_config, tmp_p
     method = build_run_spec(make_config(tmp_path, *CMLM, "data.max_length=24")).method
     rows = [Example("eins " * 40, "one two"), Example("eins", "one"), Example("zwei", "two")]
     examples = [
-        fit(row, tokens, Limits(24), Tally()) for row, tokens in zip(rows, method.layout(rows), strict=True)
+        fit(row, tokens, method.layout, Limits(24), Tally())[0][1]
+        for row, tokens in zip(rows, method.layout(rows), strict=True)
     ]
     assert method.terms(examples)["length"].divisor == 2
 
