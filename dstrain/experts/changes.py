@@ -4,7 +4,7 @@ from dstrain.config.schema import ModelConfig, TrainConfig
 from dstrain.errors import UserError
 from dstrain.experts.library import Library
 from dstrain.models.hf.export_info import read_export_info
-from dstrain.runs.record import RunRecord
+from dstrain.runs.record import RunRecord, data_rules
 from dstrain.training.spec import RunSpec
 
 _MOST_NAMED = 5
@@ -24,6 +24,7 @@ def weight_changes(library: Library, name: str, spec: RunSpec) -> list[str]:
         train = train.model_copy(update={"precision": "auto"})
     wanted = spec.record(train.precision, base=None, needs_base=False)
     sections = {"model": model.model_dump(mode="json"), "train": train.model_dump(mode="json")}
+    sections["data"] = wanted.config["data"] | data_rules(info.training["data"])
     made = {
         "config": wanted.config | sections | {"method": info.method},
         "steps": info.step,

@@ -39,7 +39,7 @@ from dstrain.models.vocabulary import RestoredWeights
 from dstrain.runs.base_model import base_files, base_meta_model
 from dstrain.runs.export_origin import checkpoint_fingerprint, export_is_current, warn_if_out_of_date
 from dstrain.runs.folder import RunFolder
-from dstrain.runs.record import KEPT_IDS, RunRecord, method_state
+from dstrain.runs.record import KEPT_IDS, RunRecord, data_rules, method_state
 from dstrain.runs.recovery import intact_checkpoint
 from dstrain.storage import atomic
 from dstrain.storage.tensors import DTYPES, Overlay, Renamed, TensorSource
@@ -212,7 +212,8 @@ def _export_info(
     record: RunRecord, config: Config, manifest: Manifest, kept: np.ndarray, architecture: Architecture
 ) -> ExportInfo:
     sources = [short_name(source.path) for source in config.data.train]
-    expert = {"expert": config.experts.only[0]} if config.experts else {}
+    # An expert's run may be deleted, and the library still has to know how its data was read.
+    expert = {"expert": config.experts.only[0], **data_rules(record.config["data"])} if config.experts else {}
     training: dict[str, Any] = {
         "data": {"train": sources, **expert, "size": record.data_summary},
         "model": config.model.model_dump(mode="json", exclude={"name"}, exclude_defaults=True),

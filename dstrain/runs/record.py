@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 from torch import Tensor
 
 from dstrain.config.schema import CheckpointConfig
@@ -44,6 +44,9 @@ _POSSIBLE_FAULTS = (
     "written in. That explains the other tokens, unless the data has changed"
 )
 
+_FIRST_RULES = {"truncation": "prompt_start", "order": "shuffled"}
+"""The rules of a run that began before the `data` section had keys for them."""
+
 KEPT_IDS = "kept_ids"
 """The name, among a checkpoint's extras, of the token ids that `model.trim_vocab` kept. Empty without it."""
 METHOD_STATE = "method/"
@@ -75,6 +78,11 @@ class RunRecord(BaseModel):
     corrections: list[str] = Field([], exclude=True)
     """What release 0.1 may have got wrong in the training tokens. It is not stored."""
 
+    @field_validator("config")
+    @classmethod
+    def _with_data_rules(cls, config: dict[str, Any]) -> dict[str, Any]:
+        return config | {"data": config["data"] | data_rules(config["data"])} if "data" in config else config
+
     @property
     def keeping(self) -> CheckpointConfig:
         """The config's `checkpoint` section."""
@@ -102,7 +110,7 @@ class RunRecord(BaseModel):
             edits = [
                 f"{key}: {old.get(key)} -> {value}" for key, value in new.items() if old.get(key) != value
             ]
-            changes += edits + self._corrections_since(saved)
+            changes += [edit for edit in edits if edit not in changes] + self._corrections_since(saved)
         if self.base != saved.base:
             changes.append(
                 f"the base model's weights: {saved.config['model']['name']} no longer has the same ones"
@@ -139,9 +147,15 @@ class RunRecord(BaseModel):
         """Yield the dotted key and the value of each setting that must stay the same on a resume."""
         yield "train.batch_size", self.batch_size
         yield "data.max_length", self.max_length
+        yield "data.order", self.config["data"]["order"]  # the tokens' fingerprint does not show it
         for key, value in _flatten(self.config):
             if not any(f"{key}.".startswith(f"{free}.") for free in (*_FREE_TO_CHANGE, *_JUDGED_BY_EFFECT)):
                 yield key, value
+
+
+def data_rules(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the `truncation` and the `order` of a run, from what it stored about its data."""
+    return {key: data.get(key) or first for key, first in _FIRST_RULES.items()}
 
 
 def method_state(extras: Mapping[str, Tensor]) -> dict[str, Tensor]:

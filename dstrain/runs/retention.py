@@ -26,6 +26,14 @@ def saved_records(folder: RunFolder) -> dict[int, RunRecord]:
     return records
 
 
+def latest_record(folder: RunFolder) -> RunRecord | None:
+    """Return the record of the latest checkpoint whose manifest can be read, if there is one."""
+    for step in reversed(folder.checkpoint_steps()):
+        with suppress(Damage):
+            return RunRecord.model_validate(read_manifest(folder.checkpoint(step)).run)
+    return None
+
+
 def best_loss(folder: RunFolder, current: RunRecord) -> float | None:
     """Return the loss that a step must beat to be the best: that of a checkpoint which is still there."""
     records = saved_records(folder)

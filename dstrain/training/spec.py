@@ -17,6 +17,7 @@ from dstrain.models.hf.added_tokens import has_surplus_tokens, refuse_surplus_to
 from dstrain.models.hf.model_types import size_of
 from dstrain.models.meta_model import MetaModel
 from dstrain.runs.base_model import base_architecture, base_files, base_meta_model
+from dstrain.runs.data_rules import with_data_rules
 from dstrain.runs.record import RunRecord
 from dstrain.training.schedule import Schedule
 
@@ -85,6 +86,7 @@ class RunSpec:
 
 def build_run_spec(config: Config) -> RunSpec:
     """Create the config's method, and load its data. Data that is not cached is tokenised, which is slow."""
+    config = with_data_rules(config)
     check_metrics(config.validation.metrics)
     method = create_method(config.method, base_architecture(config.model), config.max_length)
     if config.validation.probes and method.output_loss() is None:
