@@ -3,20 +3,28 @@
 from collections.abc import Iterable
 
 from dstrain.config.loading import ConfigSource, load_config
+from dstrain.preflight.checks import checked_spec
 from dstrain.preflight.preview import Preview, preview_of
-from dstrain.training.spec import build_run_spec
 
 
 def preview(
-    config: ConfigSource, overrides: Iterable[str] = (), *, examples: int = 3, ranks: int = 1
+    config: ConfigSource,
+    overrides: Iterable[str] = (),
+    *,
+    examples: int = 3,
+    ranks: int = 1,
+    accept_changes: bool = False,
 ) -> Preview:
     """Tokenise a config's data and describe what would be trained on, without loading the model's weights.
+
+    It raises the `UserError` that `dstrain.train` or `dstrain.train_experts` would raise before loading them.
 
     Args:
         config: A YAML file, a bundled recipe's name, or a dict of the same settings.
         overrides: Settings to change, each as `"section.key=value"` with a YAML value.
         examples: The number of examples to show token by token, taken from each source in turn.
         ranks: The number of ranks to work out the packing and the load balance for. No process is started.
+        accept_changes: Go on although the config or the data differs from that of the run in `output`.
 
     Returns:
         A `Preview`, with the sources, the sample examples and their loss weights, and statistics of the
@@ -28,4 +36,5 @@ def preview(
         >>> found.sources[0].examples, found.steps.total, len(found.samples)
         (16, 100, 1)
     """
-    return preview_of(build_run_spec(load_config(config, overrides)), examples, ranks)
+    spec = checked_spec(load_config(config, overrides), ranks, accept_changes)
+    return preview_of(spec, examples, ranks)

@@ -4,13 +4,13 @@ import io
 import sys
 import unicodedata
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from rich.console import Console
 from rich.text import Text
 
-from dstrain.data.tally import ADDED_CHUNK, ADDED_TURN
-from dstrain.preflight.preview import Lengths, Preview, Sample, SourceReport, Steps
+from dstrain.data.tally import ADDED_CHUNK, ADDED_PART, ADDED_TURN
+from dstrain.preflight.preview import Lengths, Preview, Sample, SampleCut, SourceReport, Steps
 
 Line = str | Text
 
@@ -18,6 +18,7 @@ RUN_EDGE = 40
 """The tokens shown at either end of a long run that has one loss weight. The middle is left out."""
 BAR_WIDTH = 40
 MASK_STYLE = "black on magenta"
+CUT_STYLE = "white on red"
 _SHADES = {  # neighbouring tokens alternate between two styles, so that their boundaries show
     "not scored": ("dim", "dim underline"),
     "weight below 1": ("black on yellow", "black on bright_yellow"),
@@ -35,6 +36,9 @@ def print_preview(preview: Preview, full: bool) -> None:
     sections = {
         "Data": [line for source in preview.sources for line in _source(source)],
         "Examples": list(_examples(preview.samples, colour, full)),
+        "The first truncated example": [
+            line for own in preview.truncated for line in _sample(own, colour, full)
+        ],
         "Lengths": list(_lengths(preview.lengths, "#" if console.options.ascii_only else "█")),
         "Steps": list(_steps(preview.steps)),
     }
@@ -64,7 +68,7 @@ def _source(source: SourceReport) -> Iterator[Line]:
         yield _visible(f"  from {', '.join(source.files[:2])}{more}")
     for layout in source.layouts:
         yield _visible(f"  read as {layout}")
-    losses = source.samples.keys() - {ADDED_TURN, ADDED_CHUNK}
+    losses = source.samples.keys() - {ADDED_TURN, ADDED_CHUNK, ADDED_PART}
     for reason, count in source.counts.items():
         yield Text(f"  {count:,} {reason}", "yellow" if reason in losses else "")
         for row in source.samples.get(reason, ()):
@@ -82,12 +86,16 @@ def _examples(samples: list[Sample], colour: bool, full: bool) -> Iterator[Line]
         legend.append(Text("masked in this draw", MASK_STYLE))
     yield Text("  ").join(legend) if colour else "[[weight: scored text]]; the rest is not scored"
     for sample in samples:
-        scored = sum(weight > 0 for weight in sample.weights)
         yield ""
-        yield Text(f"{_visible(sample.origin)} ({len(sample.pieces):,} tokens, {scored:,} scored)", "bold")
-        yield Text("loss   ") + _tokens(sample, None, colour, full)
-        if sample.masked:
-            yield Text("noise  ") + _tokens(sample, sample.masked, colour, full)
+        yield from _sample(sample, colour, full)
+
+
+def _sample(sample: Sample, colour: bool, full: bool) -> Iterator[Line]:
+    scored = sum(weight > 0 for weight in sample.weights)
+    yield Text(f"{_visible(sample.origin)} ({len(sample.pieces):,} tokens, {scored:,} scored)", "bold")
+    yield Text("loss   ") + _tokens(sample, None, colour, full)
+    if sample.masked:
+        yield Text("noise  ") + _tokens(sample, sample.masked, colour, full)
 
 
 def _kind(weight: float) -> str:
@@ -97,8 +105,25 @@ def _kind(weight: float) -> str:
 
 
 def _tokens(sample: Sample, masked: list[bool] | None, colour: bool, full: bool) -> Text:
+    """Show the tokens. The loss line marks each cut, and is abridged only between them."""
+    text, cuts = Text(), [] if masked else sample.cuts
+    for start, end in pairwise([0, *(cut.place for cut in cuts), len(sample.pieces)]):
+        text += _stretch(sample, range(start, end), masked, colour, full)
+        if cuts:
+            text.append(_cut_mark(cuts[0]), CUT_STYLE)
+            cuts = cuts[1:]
+    return text
+
+
+def _cut_mark(cut: SampleCut) -> str:
+    plural = "s" * (cut.size != 1)
+    what = f"earlier turn{plural}" if cut.part == "turns" else f"token{plural} of the {cut.part}"
+    return f"<<cut: {cut.size:,} {what}>>"
+
+
+def _stretch(sample: Sample, places: range, masked: list[bool] | None, colour: bool, full: bool) -> Text:
     text = Text()
-    for weight, run in groupby(range(len(sample.pieces)), sample.weights.__getitem__):
+    for weight, run in groupby(places, sample.weights.__getitem__):
         bracketed = weight and not (colour or masked)
         # The loss line above has already shown the unscored tokens, so the noise line shows fewer.
         edge = RUN_EDGE // 10 if masked and not weight else RUN_EDGE

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -18,6 +18,7 @@ from dstrain.training.spec import RunSpec
 
 STEPS_SAMPLED = 20
 HISTOGRAM_BINS = 10
+CUTS_SEARCHED = 100
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,18 @@ class SourceReport:
 
 
 @dataclass(frozen=True)
+class SampleCut:
+    """A place where truncation took something out of a `Sample`."""
+
+    place: int
+    """The number of the sample's tokens that come before it."""
+    part: str
+    """What was cut: `turns`, `context`, `prompt`, `response`, or the end of a `conversation`."""
+    size: int
+    """How much was cut: a number of turns for the part `turns`, and otherwise of tokens."""
+
+
+@dataclass(frozen=True)
 class Sample:
     """One training example, token by token, as the model would see it."""
 
@@ -58,6 +71,8 @@ class Sample:
     """Each token's weight in the loss. A token of weight 0 is not scored."""
     masked: list[bool] | None
     """Whether each token is masked in one draw of the method's noise, or None if the method masks none."""
+    cuts: list[SampleCut] = field(default_factory=list)
+    """Where the example was truncated, in order."""
 
 
 @dataclass(frozen=True)
@@ -120,12 +135,17 @@ class Preview:
     """The distribution of the training examples' lengths."""
     steps: Steps
     """The number, size and packing of the steps."""
+    truncated: list[Sample] = field(default_factory=list)
+    """The first truncated training example, if there is one and none of `samples` is truncated."""
 
 
 def preview_of(spec: RunSpec, examples: int, ranks: int) -> Preview:
     """Build a run's preview, with `examples` samples and with the packing worked out for `ranks` ranks."""
     sources = [*_sources("train", spec.train), *(_sources("valid", spec.valid) if spec.valid else ())]
-    return Preview(sources, _samples(spec, examples), _lengths(spec), _steps(spec, ranks))
+    samples = _samples(spec, spec.train.first_indices(examples))
+    is_shown = not samples or any(sample.cuts for sample in samples)
+    truncated = [] if is_shown else _samples(spec, _first_truncated(spec.train))
+    return Preview(sources, samples, _lengths(spec), _steps(spec, ranks), truncated)
 
 
 def _sources(purpose: str, corpus: Corpus) -> Iterator[SourceReport]:
@@ -149,17 +169,29 @@ def _count_tasks(portion: Portion) -> int:
     return sum(portion.entry.manifest.tasks[task] is not None for task in np.unique(portion.column("task")))
 
 
-def _samples(spec: RunSpec, count: int) -> list[Sample]:
+def _first_truncated(corpus: Corpus) -> list[int]:
+    # The first part of a long conversation is shorter than its row, and may still have lost nothing itself.
+    return [index for index in corpus.first_cut(CUTS_SEARCHED) if corpus.example(index).cuts][:1]
+
+
+def _samples(spec: RunSpec, indices: Sequence[int]) -> list[Sample]:
     method, samples = spec.method, []
-    for slot, index in enumerate(spec.train.first_indices(count)):
-        tokens = spec.train[index]
+    for slot, index in enumerate(indices):
+        tokens, example = spec.train[index], spec.train.example(index)
+        # `bilevel` puts its instruction before the prompt, after the truncation.
+        prefix: range = getattr(tokens, "prefix", range(0))
+        cuts = [
+            SampleCut(place + len(prefix) * (place >= prefix.start), part, size)
+            for place, part, size in example.cuts
+        ]
         masked = method.masked(MicroBatch([tokens], [slot], spec.config.train.seed, step=1))
         samples.append(
             Sample(
-                spec.train.example(index).origin,
+                example.origin,
                 list(_pieces(method.architecture.tokenizer.stock, tokens.ids.tolist())),
                 method.token_weights(tokens).tolist(),
                 None if masked is None else masked[: len(tokens)].tolist(),
+                cuts,
             )
         )
     return samples

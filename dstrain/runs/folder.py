@@ -1,7 +1,10 @@
 """Define the layout of a run folder (a config's `output`), and create, open and rewind such folders."""
 
+import errno
 import json
+import os
 import re
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -64,16 +67,24 @@ class RunFolder:
             raise UserError(f"{self.path} was written by a newer dstrain. Upgrade dstrain to use it.")
         return True
 
-    def create(self) -> None:
-        """Create the run folder unless it exists. Refuse another folder whose files a run would overwrite."""
+    def check_place(self) -> None:
+        """Refuse a folder that cannot be written, or another folder whose files a run would overwrite."""
         ours = self.config, self.metrics, self.samples, self.architecture, self.checkpoints, self.model
-        failure = f"Cannot write to the output folder {self.path}"
-        with explaining_os_error(failure, UserError, "Choose another `output`."):
+        with self._explaining():
+            if not self.is_run() and (taken := next((path for path in ours if path.exists()), None)):
+                raise UserError(
+                    f"{self.path} is not a dstrain run, but has a {taken.name}. Choose another output."
+                )
+            nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+            if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+                code = errno.EACCES if nearest.is_dir() else errno.ENOTDIR
+                raise OSError(code, os.strerror(code))
+
+    def create(self) -> None:
+        """Create the run folder unless it exists, once `check_place` has passed."""
+        self.check_place()
+        with self._explaining():
             if not self.is_run():
-                if taken := next((path for path in ours if path.exists()), None):
-                    raise UserError(
-                        f"{self.path} is not a dstrain run, but has a {taken.name}. Choose another output."
-                    )
                 self.path.mkdir(parents=True, exist_ok=True)
                 atomic.write_json(self.marker, {"format_version": FORMAT_VERSION})
             for folder in (self.checkpoints, self.logs, self.locks):
@@ -88,6 +99,10 @@ class RunFolder:
             truncate_after(path, step)
         for folder in (self.path, self.checkpoints):
             atomic.remove_partials(folder)
+
+    def _explaining(self) -> AbstractContextManager[None]:
+        failure = f"Cannot write to the output folder {self.path}"
+        return explaining_os_error(failure, UserError, "Choose another `output`.")
 
 
 def open_run(path: str | Path) -> RunFolder:

@@ -28,7 +28,7 @@ def recover(folder: RunFolder, ranks: Ranks) -> Checkpoint | None:
             log.warning(
                 f"The checkpoint {path.name} is damaged: {damage}. It is now in {_set_aside(folder, path)}."
             )
-    ranks.from_main(lambda: _refuse_to_start_over(folder))
+    ranks.from_main(lambda: refuse_to_start_over(folder))
     return None
 
 
@@ -62,7 +62,8 @@ def _set_aside(folder: RunFolder, checkpoint: Path) -> Path:
     )
 
 
-def _refuse_to_start_over(folder: RunFolder) -> None:
+def refuse_to_start_over(folder: RunFolder) -> None:
+    """Raise if a folder without an intact checkpoint has damaged ones, or a finished model."""
     if any(folder.damaged.glob("step-*")):
         raise DstrainError(
             f"No checkpoint in {folder.path} is whole, and dstrain will not start the run over by itself. "

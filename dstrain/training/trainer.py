@@ -9,7 +9,7 @@ import logging
 import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,6 @@ from dstrain.distributed.devices import choose_precision
 from dstrain.distributed.memory import keeping_freed_memory
 from dstrain.distributed.ranks import Ranks
 from dstrain.distributed.watchdog import Failure
-from dstrain.engine.ds_config import read_ds_config
 from dstrain.errors import UserError
 from dstrain.models.adapters.lora import adapted_layers
 from dstrain.models.adapters.stop_token import warn_of_frozen_stop_tokens
@@ -34,17 +33,18 @@ from dstrain.runs.folder import RunFolder
 from dstrain.runs.jsonl import last_record
 from dstrain.runs.lock import RunLocked, run_lock
 from dstrain.runs.loggers import external_loggers
-from dstrain.runs.record import RunRecord, changes_error
+from dstrain.runs.record import RunRecord
 from dstrain.runs.recovery import recover
 from dstrain.runs.saver import Saver
 from dstrain.scheduler.preemption import requeue, requeueing
 from dstrain.storage import atomic
-from dstrain.training.loading import check_options, load_train_module
+from dstrain.training.checks import CheckedRun, checked_run, resumed
+from dstrain.training.loading import load_train_module
 from dstrain.training.loop import Loop
 from dstrain.training.outcome import Outcome
 from dstrain.training.progress import showing_progress
 from dstrain.training.reporter import MainReporter, Reporter
-from dstrain.training.spec import RunSpec, build_run_spec
+from dstrain.training.spec import RunSpec
 from dstrain.training.train_module import TrainModule
 from dstrain.training.validation import is_validation_due
 
@@ -87,23 +87,12 @@ class Trainer:
     def __init__(
         self, config: Config, ranks: Ranks, spec: RunSpec | None = None, meta_model: MetaModel | None = None
     ) -> None:
-        self.config, self.ranks = config, ranks
-        self.folder = RunFolder(Path(config.output))
+        self.ranks, self.folder = ranks, RunFolder(Path(config.output))
         self._has_changed = False
         precision = choose_precision(config.train.precision, ranks.device)
-        read_ds_config(config.deepspeed, config.train, precision)  # refused before the data is tokenised
-        self.spec = spec or build_run_spec(config)
-        self.ds_config = self.spec.ds_config(precision)
-        files = base_files(config.model)
-        self.meta_model = meta_model or base_meta_model(config, self.spec.method, files)
-        network, exported = self.meta_model.network, self.spec.method.architecture.config
-        check_options(config.train, network, precision)
-        trained = {name for name, weight in network.weights().items() if weight.requires_grad}
-        needs_base = config.model.trim_vocab or trained != set(self.meta_model.weights.shapes)
-        if needs_base and network.model.config.vocab_size > exported.vocab_size:
-            raise UserError("The method adds tokens, so it must train every weight: no adapter, no trimming.")
-        exported.vocab_size = network.model.config.vocab_size
-        self.record = self.spec.record(precision, files.fingerprint if files else None, needs_base)
+        run = checked_run(config, precision, spec, meta_model)
+        self.config, self.spec, self.record = run.spec.config, run.spec, run.record
+        self.ds_config, self.meta_model = run.ds_config, run.meta_model
 
     def run(self, accept_changes: bool) -> Outcome:
         """Resume from the latest intact checkpoint or begin, train, and export if the last step is reached.
@@ -169,27 +158,16 @@ class Trainer:
     def check_resume(self, checkpoint: Checkpoint, accept_changes: bool) -> None:
         """Refuse to resume a run that has changed since `checkpoint`, unless `accept_changes` is set."""
         saved = RunRecord.model_validate(checkpoint.manifest.run)
-        if self.spec.method.architecture.diffusion:
-            self.record.check_same_denoiser(saved)
-        self.keep_router_loss_weight(saved)
-        if changes := self.record.changes_since(saved):
-            if not accept_changes:
-                raise changes_error(changes, self.config.output)
+        run = CheckedRun(self.spec, self.ds_config, self.meta_model, self.record)
+        run, changes = resumed(run, saved, accept_changes)
+        self.config, self.spec, self.record = run.spec.config, run.spec, run.record
+        if changes:
             self._has_changed = True
             log.warning("Continuing with changes:" + "".join(f"\n  {change}" for change in changes))
         if self.record.steps > saved.steps:
             log.info(
                 f"The run grows from {saved.steps} to {self.record.steps} steps, on the longer schedule."
             )
-
-    def keep_router_loss_weight(self, saved: RunRecord) -> None:
-        """Go on with the run's own weight, unless the config gives one. Early runs had no router's loss."""
-        if self.config.train.router_loss_weight is None and self.meta_model.network.routing.has_loss:
-            weight = saved.config["train"].get("router_loss_weight", 0.0)
-            train = self.config.train.model_copy(update={"router_loss_weight": weight})
-            self.config = self.config.model_copy(update={"train": train})
-            self.spec = replace(self.spec, config=self.config)
-            self.record.config["train"]["router_loss_weight"] = weight
 
     def ended_early(self, last: Checkpoint | None) -> bool:
         """Whether a run that has saved its last step was stopped in that step's validation. For rank 0."""

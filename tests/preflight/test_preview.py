@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -6,10 +7,15 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from dstrain.api.preview import preview
+from dstrain.cli.preview_page import print_preview
 from dstrain.data.tokens import Role
+from dstrain.errors import UserError
 from dstrain.preflight.preview import _pieces
 from dstrain.training.spec import build_run_spec
 from tests import tiny
+from tests.launching import train_here
+from tests.release import record
+from tests.release.test_release import RELEASE
 
 
 @pytest.fixture
@@ -77,3 +83,60 @@ def test_a_character_of_several_tokens_is_shown_whole():
     backend.decoder = decoders.ByteLevel()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
     assert list(_pieces(tokenizer, tokenizer.encode("a 中🙂"))) == ["a", " ", "", "", "中", "", "", "", "🙂"]
+
+
+LONG_ROW = {"instruction": "rot blau", "context": "Hund " * 30, "response": "red"}
+
+
+def test_a_truncated_example_is_shown_even_if_the_first_ones_are_whole(config_for, capsys):
+    config = config_for([*tiny.make_rows(3, longest=2), LONG_ROW], "data.max_length=16")
+    found = preview(config)
+    [sample] = found.truncated
+    assert not any(own.cuts for own in found.samples) and sample.origin == "rows.jsonl, line 4"
+    assert asdict(sample)["cuts"] == [{"place": 13, "part": "context", "size": 26}]
+    print_preview(found, full=False)
+    assert " Hund<<cut: 26 tokens of the context>></s>[[1: red</s>]]" in capsys.readouterr().out
+    found = preview(config, examples=4)
+    assert found.samples[3].cuts == sample.cuts and not found.truncated
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["deepspeed=missing.json"], "missing.json"),
+        (["model.adapter={kind: lora, targets: [nowhere]}"], "nowhere"),
+        (["train.router_loss_weight=0.1"], "no load-balancing loss"),
+        (["output={folder}/rows.jsonl/run"], "Cannot write to the output folder"),
+        (["output={folder}"], "is not a dstrain run, but has a config.yaml"),
+    ],
+)
+def test_what_train_refuses_is_refused_alike(config_for, tmp_path, overrides, message):
+    (tmp_path / "config.yaml").touch()
+    config = config_for(tiny.make_rows(3), *(own.replace("{folder}", str(tmp_path)) for own in overrides))
+    with pytest.raises(UserError, match=message) as by_preview:
+        preview(config)
+    with pytest.raises(UserError) as by_train:
+        train_here(config)
+    assert str(by_preview.value) == str(by_train.value)
+
+
+def test_a_missing_lora_target_is_found_without_the_weights(config_for, masked_model, tmp_path):
+    bare = shutil.copytree(masked_model(), tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    with pytest.raises(UserError, match="nowhere"):
+        preview(config_for(tiny.make_rows(3), f"model.name={bare}", "model.adapter={targets: [nowhere]}"))
+
+
+def test_a_mistake_about_experts_is_refused(config_for, lm):
+    rows = [row | {"task": "words"} for row in tiny.make_rows(3)]
+    config = config_for(rows, f"model.name={lm('t5')}", "method.name=sft", "experts.only=word")
+    with pytest.raises(UserError, match=r"no rows for 'word'\. Did you mean 'words'"):
+        preview(config)
+    assert preview(config, ["experts.only=words"]).sources[0].tasks == 1
+
+
+def test_a_changed_run_is_refused_unless_the_changes_are_accepted():
+    config = record.config_of("sft", RELEASE, RELEASE / "runs/sft")
+    assert preview(config).steps.total == record.STEPS
+    with pytest.raises(UserError, match=r"train\.lr: 0\.01 -> 0\.5"):
+        preview(config, ["train.lr=0.5"])
+    assert preview(config, ["train.lr=0.5"], accept_changes=True).steps.total == record.STEPS
