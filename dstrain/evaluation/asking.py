@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from dstrain.evaluation.answers import Answer
+from dstrain.evaluation.truncation import warn_of_truncation
 from dstrain.methods.base import Generation, Method, Request
 from dstrain.models.finite import ADVICE, BrokenModel, NotFinite, checking_logits
 from dstrain.models.network import Network
@@ -23,6 +24,7 @@ def ask(method: Method, network: Network, request: Request, fields: Collection[s
 
     Likelihoods or logits that are not finite raise `BrokenModel`, which names the row.
     """
+    request, lost = _noting_cuts(request)
     examples, answers = request.examples, [Answer() for _ in request.examples]
     if "response_likelihood" in fields:
         for answer, likelihood in zip(answers, _scored(method.score, method, network, request), strict=True):
@@ -38,13 +40,29 @@ def ask(method: Method, network: Network, request: Request, fields: Collection[s
             answer.choice_likelihoods = tuple(islice(in_order, len(example.choices)))
             answer.prediction = example.choices[answer.best_choice()]  # unless the model writes one below
     if "prediction" in fields:
-        for answer, generation in zip(answers, generated(method, network, request), strict=True):
+        for answer, generation in zip(answers, _generated(method, network, request), strict=True):
             answer.prediction, answer.steps = generation.text, generation.steps
+    for answer, parts in zip(answers, lost, strict=True):
+        answer.truncated = tuple(sorted(parts))
     return answers
 
 
 def generated(method: Method, network: Network, request: Request) -> list[Generation]:
-    """Run `Method.generate`. Logits that are not finite raise `BrokenModel`, which names the row."""
+    """Run `Method.generate`, and warn of cut prompts. Logits that are not finite raise `BrokenModel`."""
+    request, lost = _noting_cuts(request)
+    generations = _generated(method, network, request)
+    warn_of_truncation(lost, request.examples)
+    return generations
+
+
+def _noting_cuts(request: Request) -> tuple[Request, list[set[str]]]:
+    """Return the request with a set for each row, to which the method adds the parts that it cuts."""
+    lost: list[set[str]] = [set() for _ in request.examples]
+    rows = [replace(row, on_cut=parts.add) for row, parts in zip(request.examples, lost, strict=True)]
+    return replace(request, examples=rows), lost
+
+
+def _generated(method: Method, network: Network, request: Request) -> list[Generation]:
     with checking_logits(network):
         return naming_the_row(
             lambda rows: method.generate(network, _part(request, rows)), _row_names(request), method

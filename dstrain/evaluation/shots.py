@@ -4,6 +4,7 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 from dstrain.data.example import Example
 from dstrain.errors import UserError
@@ -40,7 +41,7 @@ def with_shots(examples: Sequence[Example], pool: Sequence[Example], count: int,
 
 
 def _after(shots: Sequence[Example], example: Example) -> Example:
-    turns = [turn for turn in example.history if turn.role == "system"]
-    for shot in shots:
-        turns += [turn for turn in [*shot.context, shot.reply] if turn.role != "system"]
-    return replace(example, history=(*turns, *(turn for turn in example.history if turn.role != "system")))
+    system = [turn for turn in example.history if turn.role == "system"]
+    solved = [[turn for turn in [*shot.context, shot.reply] if turn.role != "system"] for shot in shots]
+    own = [turn for turn in example.history if turn.role != "system"]
+    return replace(example, history=(*system, *chain(*solved), *own), shots=tuple(map(len, solved)))

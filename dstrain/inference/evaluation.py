@@ -12,6 +12,7 @@ from dstrain.data.example import Example
 from dstrain.evaluation.answers import required_fields
 from dstrain.evaluation.settings import EvaluationSettings
 from dstrain.evaluation.summary import Row, by_task, summarise
+from dstrain.evaluation.truncation import count_truncated, warn_of_truncation
 from dstrain.experts.oracle import compare
 from dstrain.inference.model import as_diffusion
 from dstrain.inference.predictions import check_writable, write_rows
@@ -57,7 +58,10 @@ def _evaluate(
         return {}
     if settings.output:
         write_rows(settings.output, [answer.to_row(example) for answer, example in rows])
-    return summarise(settings.metrics, rows, settings.per_task, settings.per_category) | comparison
+    scores = summarise(settings.metrics, rows, settings.per_task, settings.per_category) | comparison
+    lost = [answer.truncated for answer, _ in rows]
+    warn_of_truncation(lost, examples)
+    return scores | ({"truncated": counts} if (counts := count_truncated(lost)) else {})
 
 
 def _check_method(metrics: Sequence[str], decoding: dict[str, Any], method: Method) -> None:

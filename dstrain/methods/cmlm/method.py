@@ -1,6 +1,7 @@
 """The `cmlm` method: the objective of Instruct-XMLR ("Are Bert Family Good Instruction Followers?")."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dstrain.data.batches import MicroBatch
+from dstrain.data.example import Example
 from dstrain.data.tokens import Role, Tokens
 from dstrain.distributed.devices import to_device
 from dstrain.methods.base import Term
@@ -16,6 +18,7 @@ from dstrain.methods.cmlm.layout import CmlmLayout, source_length
 from dstrain.methods.cmlm.noise import draw_masks, target_counts
 from dstrain.methods.cmlm.prompts import CachedPrompts, target_length_logits
 from dstrain.methods.cmlm.settings import CmlmSettings
+from dstrain.methods.fitting import report_cut, without_a_shot
 from dstrain.methods.masked.layout import Markers
 from dstrain.methods.masked.method import MaskedMethod
 from dstrain.models.attention.mixing import Mixing
@@ -33,6 +36,7 @@ class Cmlm(MaskedMethod):
 
     Settings = CmlmSettings
     rescores = False
+    shares_room = False
     settings: CmlmSettings
 
     @cached_property
@@ -101,6 +105,21 @@ class Cmlm(MaskedMethod):
 
     def read(self, network: MaskedNetwork, examples: Sequence[Tokens]) -> CachedPrompts:
         return CachedPrompts(network, self.layout.markers, examples, limit=self.room - 1)
+
+    def _sources(self, rows: Sequence[Example]) -> list[Tokens]:
+        """Also drop shots for `max_source_length`, and report what the layout then cuts for it."""
+        if not (most := self.settings.max_source_length):
+            return super()._sources(rows)
+        uncut, fitted = replace(self.layout, max_source_length=None), []
+        for row, tokens in zip(rows, uncut(rows), strict=True):
+            while tokens.count(Role.PROMPT) > most and (row.shots or row.shorter_prompts):
+                report_cut(row, "shots")
+                row = without_a_shot(row)
+                [tokens] = uncut([row])
+            if tokens.count(Role.PROMPT) > most:
+                report_cut(row, "prompt")
+            fitted.append(row)
+        return super()._sources(fitted)
 
 
 def _sources_first(examples: Sequence[Tokens], device: torch.device) -> tuple[Mixing, np.ndarray]:

@@ -40,7 +40,7 @@ class DiffusionLayout(MaskedLayout):
     def canvas(self, example: Tokens, length: int, max_length: int) -> Tokens:
         """Return the example with `length` mask tokens as its response.
 
-        The prompt loses its first tokens if the whole exceeds `max_length`, as it does in training.
+        A prompt that has not been fitted to `max_length` loses its first tokens.
         """
         tokens = self.join(example.ids[example.roles == Role.PROMPT].tolist(), [self.markers.mask] * length)
         return tokens.without_first(len(tokens) - max_length, Role.PROMPT)

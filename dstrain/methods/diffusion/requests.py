@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from dstrain.data.example import Example
-from dstrain.data.instructions import shortened
 from dstrain.data.text import chunks
 from dstrain.data.tokens import Layout, Role, Tokens
 from dstrain.errors import UserError
@@ -15,6 +14,7 @@ from dstrain.methods.diffusion.canvas import CanvasLayout
 from dstrain.methods.diffusion.defaults import check_sampler, most_new_tokens
 from dstrain.methods.diffusion.sampling.writing import Gapped
 from dstrain.methods.diffusion.settings import DiffusionDecoding, DiffusionSettings
+from dstrain.methods.fitting import fit_prompt, fit_scored
 from dstrain.models.hf.architecture import Architecture
 from dstrain.models.hf.export_info import DiffusionInfo
 
@@ -44,11 +44,13 @@ def fitted_prompts(
     most = most_new_tokens(decoding, model.block_size)
     usual_limit = max(context - most, context // 2)
     prompts, lengths = [], []
-    examples = shortened(request.examples, layout.prompts, usual_limit)
-    for prompt, length in zip(layout.prompts(examples), exact, strict=True):
+    for example, prompt, length in zip(
+        request.examples, layout.prompts(request.examples), exact, strict=True
+    ):
         if length and length >= context:
             raise UserError(f"The length is {length}, but this model has room for {context - 1} tokens.")
-        prompts.append(_keep_end(prompt, context - length if length else usual_limit).ids)
+        limit = context - length if length else usual_limit
+        prompts.append(_keep_end(fit_prompt(example, prompt, layout.prompts, limit), limit).ids)
         lengths.append(length or min(most, context - len(prompts[-1])))
     return prompts, lengths
 
@@ -57,8 +59,8 @@ def fitted_responses(
     layout: Layout, examples: Sequence[Example], chunk_length: int, context: int
 ) -> list[list[Tokens]]:
     """Lay out rows for scoring, without padding. A long text becomes several chunks."""
-    examples, documents = shortened(examples, layout, context), []
-    for example, tokens in zip(examples, layout(examples), strict=True):
+    documents = []
+    for example, tokens in zip(examples, fit_scored(examples, layout, context), strict=True):
         if not example.is_text and tokens.answer.sum() >= context:
             raise UserError(
                 f"{example.origin or 'A row'}: the response is longer than the {context} tokens that the "
@@ -109,7 +111,7 @@ def infill_decoding(
 
 
 def _keep_end(tokens: Tokens, limit: int) -> Tokens:
-    """Cut the start of the prompt as training does and, if that is not enough, the start of the whole."""
+    """Cut the start of what is too long even without its prompt, or refuse an empty prompt."""
     if not len(tokens) or tokens.answer[0]:
         raise UserError("A prompt is empty, and this model has no token to begin with.")
     return tokens.without_first(len(tokens) - limit, Role.PROMPT)[-limit:]

@@ -16,6 +16,7 @@ from dstrain.data.tokens import Role, Tokens
 from dstrain.distributed.devices import to_device
 from dstrain.errors import UserError
 from dstrain.methods.base import Generation, Method, Request, Term
+from dstrain.methods.fitting import fit_scored, fit_source, report_cut
 from dstrain.methods.masked.decoding import MASK_SIGN as MASK_SIGN
 from dstrain.methods.masked.decoding import Canvas, Draft, Rerank, denoise, show_masks
 from dstrain.methods.masked.layout import MaskedLayout
@@ -52,6 +53,8 @@ class MaskedMethod(Method):
     families: ClassVar[tuple[Family, ...]] = ("masked",)
     rescores: ClassVar[bool]
     """Whether every decoding step scores the written positions again: `rescore` in `denoise`."""
+    shares_room: ClassVar[bool] = True
+    """Whether a longer response leaves less room for the prompt at inference, as in one joint sequence."""
 
     @property
     @abstractmethod
@@ -73,7 +76,7 @@ class MaskedMethod(Method):
 
     def generate(self, network: MaskedNetwork, request: Request) -> list[Generation]:
         self._check_length(network, request)
-        examples = self.layout(request.examples)
+        examples = self._sources(request.examples)
         drafts: list[Draft] = []
         for run in runs_within([self._size(example, 0) for example in examples], request.batch_tokens):
             drafts += self._best_drafts(network, examples[run], run.start, request)
@@ -86,10 +89,14 @@ class MaskedMethod(Method):
 
         Returns each response's summed log-probability, and its number of tokens.
         """
-        laid_out = self.layout(examples)
+        is_joint = self.shares_room
+        laid_out = fit_scored(examples, self.layout, self.max_length) if is_joint else self._sources(examples)
         for example, tokens in zip(examples, laid_out, strict=True):
-            if example.is_text and tokens.count(Role.RESPONSE) > self.room:
+            if tokens.count(Role.RESPONSE) <= self.room:
+                continue
+            if example.is_text:
                 raise UserError(f"{example.origin}: the text is too long for `loss` in one pass. Use `elbo`.")
+            report_cut(example, "response")
         costs = [self._size(example, example.count(Role.RESPONSE)) for example in laid_out]
         batches = (laid_out[run] for run in runs_within(costs, batch_tokens))
         return [likelihood for batch in batches for likelihood in self._likelihoods(network, batch)]
@@ -105,6 +112,34 @@ class MaskedMethod(Method):
         """Return the default decoding, at the gold length if there is no length head and no set length."""
         has_length = self.settings.length_weight or self.settings.decoding.length
         return self.decoding({} if has_length else {"gold_length": True})
+
+    def _sources(self, rows: Sequence[Example]) -> list[Tokens]:
+        """Lay out rows with the longest prompts that a response of any length could follow."""
+        laid_out = zip(rows, self.layout(rows), strict=True)
+        return [fit_source(row, tokens, self.layout, self._source_limit(1)) for row, tokens in laid_out]
+
+    def _source_limit(self, response_length: int) -> int:
+        """Return the most tokens before a response of this length, which an end token follows."""
+        return self.max_length - response_length - 1
+
+    def _canvas(
+        self,
+        network: MaskedNetwork,
+        prompts: Prompts,
+        rows: Sequence[Example],
+        examples: list[Tokens],
+        beams: Sequence[Beam],
+    ) -> Canvas:
+        """Return the beams' canvas. Where a beam leaves too little room, its prompt is fitted to it anew."""
+        limits = [self._source_limit(beam.length) for beam in beams]
+        own = [examples[beam.prompt] for beam in beams]
+        too_long = [place for place, limit in enumerate(limits) if (~own[place].answer).sum() > limit]
+        if not (self.shares_room and too_long):
+            return prompts.canvas(beams)
+        for place in too_long:
+            row = rows[beams[place].prompt]
+            own[place] = fit_source(row, self.layout([row])[0], self.layout, limits[place])
+        return self.read(network, own).canvas([Beam(place, beam.length) for place, beam in enumerate(beams)])
 
     def _length_term(self, examples: Sequence[Tokens]) -> dict[str, Term]:
         weight = self.settings.length_weight
@@ -139,7 +174,7 @@ class MaskedMethod(Method):
         best: dict[int, Draft] = {}
         for beams in (all_beams[run] for run in runs_within(costs, request.batch_tokens)):
             drafts = denoise(
-                prompts.canvas(beams),
+                self._canvas(network, prompts, request.examples[first:], examples, beams),
                 TokenChooser(network, [prompt_ids[beam.prompt] for beam in beams], self.banned),
                 [request.keys[first + beam.prompt] for beam in beams],
                 request.decoding,

@@ -16,13 +16,14 @@ from dstrain.data.batches import MicroBatch
 from dstrain.data.bin_packing import runs_within
 from dstrain.data.corpus import Corpus, load_corpora
 from dstrain.data.example import Example
-from dstrain.data.instructions import InstructedLayout, Prompter, shortened
+from dstrain.data.instructions import InstructedLayout, Prompter
 from dstrain.data.text import chunks
 from dstrain.data.tokens import Role, Tokens
 from dstrain.data.turns import last_turn_only
 from dstrain.distributed.devices import to_device
 from dstrain.errors import UserError
 from dstrain.methods.base import Generation, Method, Request, Sizes, Term
+from dstrain.methods.fitting import fit_prompt, fit_scored, fit_source
 from dstrain.methods.sft.chat import Chat
 from dstrain.methods.sft.decoding import complete
 from dstrain.methods.sft.layout import CausalLayout, Seq2SeqLayout
@@ -154,10 +155,10 @@ class Sft(Method):
         self, network: AutoregressiveNetwork, examples: Sequence[Example], batch_tokens: int
     ) -> list[tuple[float, int]]:
         """Score each response. Plain text beyond the model's context is scored in chunks, which add up."""
-        examples = shortened(list(map(last_turn_only, examples)), self.layout.prompts, self._context)
+        examples = list(map(last_turn_only, examples))
         cut = [
             chunks(tokens, self._context) if example.is_text else [self._fit_for_scoring(example, tokens)]
-            for example, tokens in zip(examples, self.layout(examples), strict=True)
+            for example, tokens in zip(examples, self._with_fitted_prompts(examples), strict=True)
         ]
         scores = self._log_probabilities(network, list(chain(*cut)), batch_tokens)
         joined = (torch.cat(list(islice(scores, len(own)))) for own in cut)
@@ -176,8 +177,9 @@ class Sft(Method):
     def generate(self, network: AutoregressiveNetwork, request: Request) -> list[Generation]:
         decoding: Decoding = request.decoding
         limit = self._prompt_limit(decoding)
-        examples = shortened(request.examples, self.layout.prompts, limit)
-        prompts = [_fit_prompt(prompt, limit) for prompt in self.layout.prompts(examples)]
+        lay_out = self.layout.prompts
+        laid_out = zip(request.examples, lay_out(request.examples), strict=True)
+        prompts = [_prompt_ids(fit_prompt(row, tokens, lay_out, limit), limit) for row, tokens in laid_out]
         start = None if self._causal else self._decoder_start
         replies: dict[int, Generation] = {}
         for indices, room in self._batches(prompts, decoding, request.batch_tokens):
@@ -226,18 +228,21 @@ class Sft(Method):
             return max(self._context - decoding.max_new_tokens, self._context // 2)
         return self._context
 
+    def _with_fitted_prompts(self, examples: Sequence[Example]) -> list[Tokens]:
+        if self._causal:
+            return fit_scored(examples, self.layout, self._context)
+        laid_out = zip(examples, self.layout(examples), strict=True)
+        return [fit_source(example, tokens, self.layout, self._context) for example, tokens in laid_out]
+
     def _fit_for_scoring(self, example: Example, tokens: Tokens) -> Tokens:
-        """Cut an example to the model's context, and refuse one whose response alone does not fit."""
-        if not self._causal:  # all of an example's choices see the same source
-            excess = int((~tokens.answer).sum()) - self._context
-            tokens = tokens.without_first(excess, Role.PROMPT)
+        """Refuse a response that does not fit alone. One that leaves no room for a prompt keeps the end."""
         limit = self.architecture.max_length
         if limit and _last_response(tokens).sum() >= limit:
             raise UserError(
                 f"{example.origin or 'A row'}: the response is longer than the {limit} tokens that "
                 f"{self.architecture.name} has positions for. Shorten it, or leave the row out."
             )
-        return _keep_end(tokens, self._context) if self._causal else tokens
+        return tokens[-self._context :] if self._causal else tokens
 
     @property
     def _context(self) -> int:
@@ -303,21 +308,12 @@ class OutputLoss(Sft):
         return example.answer / example.answer.sum()
 
 
-def _fit_prompt(prompt: Tokens, limit: int) -> np.ndarray:
+def _prompt_ids(prompt: Tokens, limit: int) -> np.ndarray:
     if not len(prompt):
         raise UserError("A prompt is empty, and this model has no token to begin with.")
-    return _keep_end(prompt, limit).ids
+    return prompt.ids[-limit:]  # if even the template's own text is too long
 
 
 def _last_response(tokens: Tokens) -> np.ndarray:
     """Mark the tokens of the answer that ends the example, and not those of earlier turns' answers."""
     return np.logical_and.accumulate(tokens.answer[::-1])[::-1]
-
-
-def _keep_end(tokens: Tokens, limit: int) -> Tokens:
-    """Cut the start of the prompt as training does and, if that is not enough, the start of the whole."""
-    excess = len(tokens) - limit
-    has_earlier_turns = tokens.count(Role.CONTEXT) or (tokens.answer & ~_last_response(tokens)).any()
-    if excess < tokens.count(Role.PROMPT) and not has_earlier_turns:
-        return tokens.without_first(excess, Role.PROMPT)
-    return tokens[-limit:]
