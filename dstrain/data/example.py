@@ -162,6 +162,8 @@ class Example:
     @property
     def reply(self) -> Message:
         """The response as a turn, with its reasoning and its calls."""
+        if self.weight == 1 and not (self.reasoning or self.tool_calls or self.names[1]):
+            return Message("assistant", self.response or "")  # the usual case, and asked for often
         details = {"reasoning": self.reasoning, "tool_calls": self.tool_calls, "weight": self.weight}
         return Message("assistant", self.response or "", name=self.names[1], **details)
 

@@ -24,7 +24,10 @@ _LOST: dict[CutPart, str] = {
     "response": "truncated: the response lost its end, at max_response_length",
     "conversation": "truncated: the conversation lost its end, at max_length",
 }
-_LOST_WITH_PROMPT_START = _LOST | {"prompt": "truncated: the prompt lost its start, at max_length"}
+_LOST_WITH_PROMPT_START: dict[CutPart, str] = {
+    **_LOST,
+    "prompt": "truncated: the prompt lost its start, at max_length",
+}
 
 Outcome = Truncated | str
 """What is kept of an example, or the reason why it is dropped."""

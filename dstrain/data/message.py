@@ -49,9 +49,9 @@ class Message(_Pair):
     def __new__(_cls, role: Speaker, content: str, **details: Any) -> Self:
         message = super().__new__(_cls, role, content)
         for key, value in details.items():
-            if key not in Message.__annotations__:
+            if key not in _DEFAULTS:
                 raise TypeError(f"A Message has no '{key}'.")
-            if value != getattr(Message, key):
+            if value != _DEFAULTS[key]:
                 vars(message)[key] = value
         return message
 
@@ -87,6 +87,9 @@ class Message(_Pair):
     def __repr__(self) -> str:
         fields = {**self._asdict(), **dict(sorted(vars(self).items()))}
         return f"Message({', '.join(f'{key}={value!r}' for key, value in fields.items())})"
+
+
+_DEFAULTS = {key: getattr(Message, key) for key in Message.__annotations__}
 
 
 def split_thought(text: str) -> tuple[str, str]:

@@ -66,7 +66,7 @@ class Tokens:
 
     def count(self, role: Role) -> int:
         """Return the number of tokens that have `role`."""
-        return int(np.count_nonzero(self.roles == role))
+        return int(np.count_nonzero(self.roles == int(role)))  # NumPy is slow to convert an enum
 
     @property
     def answer(self) -> np.ndarray:

@@ -16,8 +16,8 @@ def encode_text(example: Example) -> bytes:
     """
     turns = [[*turn, turn.details] for turn in example.messages]
     fields = [turns, example.choices, example.references, example.instance, short_origin(example.origin)]
-    fields += [example.tools, example.template_kwargs, example.continues, example.passages, example.cuts]
-    return json.dumps(fields).encode()
+    chat = [example.tools, example.template_kwargs, example.continues]
+    return json.dumps([*fields, *chat, example.passages, example.cuts]).encode()
 
 
 def decode_text(text: bytes, task: str | None, card: TaskCard | None, is_text: bool) -> Example:

@@ -92,12 +92,12 @@ def test_samples_follow_the_seed_and_not_the_batching(model):
     assert model.generate(PROMPTS, temperature=1e-6) == model.generate(PROMPTS)
 
 
-def test_a_prompt_longer_than_the_model_loses_its_start(model):
+def test_a_prompt_longer_than_the_model_loses_its_middle(model):
     read, tokenizer = [], model.method.architecture.tokenizer.stock
     table = model.network.model.get_input_embeddings()
     with table.register_forward_hook(lambda _, inputs, __: read.append(inputs[0].flatten().tolist())):
         model.generate("Hund " * 200 + "eins " * 16 + "zwei", length=4)
-    expected = ["<s>", *["▁eins"] * 16, "▁zwei", "</s>", *["<mask>"] * 4, "</s>"]  # the 24 of data.max_length
+    expected = ["<s>", *["▁Hund"] * 9, *["▁eins"] * 7, "▁zwei", "</s>", *["<mask>"] * 4, "</s>"]  # 24 tokens
     assert tokenizer.convert_ids_to_tokens(read[0]) == expected
 
 
