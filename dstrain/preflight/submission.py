@@ -18,7 +18,7 @@ from dstrain.planning.workload import sampled_workload
 from dstrain.runs.base_model import base_files
 from dstrain.scheduler.site import Site
 from dstrain.training.checks import check_output, checked_run, for_expert
-from dstrain.training.spec import RunSpec
+from dstrain.training.spec import RunSpec, build_run_spec
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +32,11 @@ def check_run(config: Config, site: Site, accept_changes: bool, fetch: bool) -> 
         accept_changes: Skip the check that the config and data match the run's last checkpoint.
         fetch: Download and check the weights. Without it, the last checkpoint is not compared either.
     """
-    run = checked_run(config, _precision(config, site), open_files=base_files if fetch else _no_files)
-    log.info(f"Data: {run.spec.train.summary}")
-    host_bytes = _check_memory(run.spec, site)
+    precision = _checked_precision(config, site)
+    spec = build_run_spec(config)
+    log.info(f"Data: {spec.train.summary}")
+    host_bytes = _check_memory(spec, site)  # before the weights are downloaded
+    run = checked_run(config, precision, spec, open_files=base_files if fetch else _no_files)
     if fetch:
         check_output(run, accept_changes)
     return host_bytes
@@ -45,8 +47,7 @@ def check_library(config: Config, site: Site, accept_changes: bool, fetch: bool)
 
     Returns the names of the experts still to make, and the host bytes that a node needs.
     """
-    precision = _precision(config, site)
-    read_ds_config(config.deepspeed, config.train, precision)  # refused before the data is tokenised
+    precision = _checked_precision(config, site)
     specs = ExpertSpecs(config)
     whole, library = specs.whole, specs.library
     names = specs.pending(accept_changes, fetch=fetch)
@@ -60,8 +61,11 @@ def check_library(config: Config, site: Site, accept_changes: bool, fetch: bool)
     return names, host_bytes
 
 
-def _precision(config: Config, site: Site) -> str:
-    return Cluster.of(site).precision(config.train.precision)
+def _checked_precision(config: Config, site: Site) -> str:
+    """Return the job's precision, and refuse its DeepSpeed config before any data is tokenised."""
+    precision = Cluster.of(site).precision(config.train.precision)
+    read_ds_config(config.deepspeed, config.train, precision)
+    return precision
 
 
 def _no_files(model: ModelConfig) -> None:
