@@ -71,13 +71,13 @@ def answers(model, root):
     return {"texts": loaded.generate(PROMPTS), "loss": dstrain.evaluate(loaded, str(rows), ["loss"])["loss"]}
 
 
-def train_plug_ins(root, output):
+def train_plug_ins(root, output, configure=config_of):
     """The curves of each plug-in, on two ranks."""
     import dstrain
 
     curves = {}
     for name, method in PLUG_INS.items():
-        run = dstrain.train(config_of(name, root, output / name) | {"method": method}, ranks=2).output
+        run = dstrain.train(configure(name, root, output / name) | {"method": method}, ranks=2).output
         lines = list(map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines()))
         keys = [key for key in ("loss", "twin_norm", "hypergrad_norm") if any(key in line for line in lines)]
         curves[name] = {key: [line.get(key) for line in lines] for key in keys}

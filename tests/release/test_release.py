@@ -25,6 +25,13 @@ def root(tmp_path):
     return root
 
 
+def new_config(name, root, output):
+    """A config for a new run. Only bilevel's rows are too long, and need the release's truncation."""
+    config = record.config_of(name, root, output)
+    config["data"] |= {"truncation": "prompt_start"} if name == "bilevel" else {}
+    return config
+
+
 def assert_follows_the_release(name, run):
     for key, curve in RESULTS["curves"][name].items():
         expected = [value and pytest.approx(value, rel=1e-4) for value in curve]
@@ -59,7 +66,7 @@ def test_a_break_would_be_noticed(section, owner, member, released):
 
 
 def test_new_runs_have_the_released_losses(root):
-    configs = [record.config_of(name, root, root / "new" / name) for name in record.RUNS]
+    configs = [new_config(name, root, root / "new" / name) for name in record.RUNS]
     for name, outcome in zip(record.RUNS, train_each(configs, ranks=2), strict=True):
         assert_follows_the_release(name, outcome.output)
 
@@ -99,7 +106,7 @@ def test_an_export_from_before_roles_were_named_keeps_its_prompts(root):
 def test_its_plug_ins_train_as_they_did(root, monkeypatch):
     monkeypatch.syspath_prepend(root)
     released = json.loads((root / "plug_in.json").read_text())
-    for name, curves in record.train_plug_ins(root, root / "new").items():
+    for name, curves in record.train_plug_ins(root, root / "new", new_config).items():
         assert curves.keys() == released[name].keys()
         for key, curve in released[name].items():
             assert curves[key] == [value and pytest.approx(value, rel=1e-4) for value in curve], (name, key)
