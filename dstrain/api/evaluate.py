@@ -53,7 +53,8 @@ def evaluate(
         The scores, keyed by metric. `elbo` adds `elbo_stderr`. `per_task` adds `tasks` and `task_mean`, and
         `per_category` adds `categories` and `category_mean`. Several `templates` add `templates` and
         `spread`. `all_experts` adds `experts`, `routes`, `retrieved`, `best_single`, `best_expert` and
-        `oracle`. Under a launcher, ranks other than 0 get an empty dict.
+        `oracle`. If rows were too long for the model, `truncated` counts them. Under a launcher, ranks other
+        than 0 get an empty dict.
 
     Example:
         >>> dstrain.evaluate("runs/de-en", "test.jsonl", ["exact_match"], decoding={"steps": 4}, limit=200)

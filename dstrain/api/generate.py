@@ -13,6 +13,7 @@ from dstrain.data.memory.files import RowFiles
 from dstrain.data.memory.prompts import prompt_row
 from dstrain.data.memory.sources import Data, source_of
 from dstrain.errors import UserError
+from dstrain.evaluation.truncation import warn_of_truncation
 from dstrain.inference.model import Model, as_diffusion
 from dstrain.inference.predictions import answer_rows
 from dstrain.inference.replicas import Inference, Loaded, Replicas, run_on_replicas
@@ -94,6 +95,7 @@ def generate_one(model: str | Path | Loaded, prompt: str, **inference: Any) -> d
     """
     replica = Replicas(model if isinstance(model, Loaded) else str(model), Inference.parse(inference))
     [answer] = replica.answer([Example(prompt)], ["prediction"])
+    warn_of_truncation([answer.truncated], [Example(prompt)])
     return answer.model_dump()
 
 

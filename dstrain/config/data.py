@@ -203,7 +203,7 @@ class DataConfig(Sampling):
     truncation: Literal["keep_task", "prompt_start"] | None = None
     """What `max_length` cuts from a prompt. By default `keep_task`, or a resumed run's own rule."""
     order: Literal["auto", "shuffled", "computed"] | None = None
-    """How examples are ordered and capped. By default `auto`, which is `computed` above ten million."""
+    """How examples are ordered and capped. By default `auto`, or a resumed run's own."""
     cache_dir: str | None = None
     """The token cache's folder. By default $DSTRAIN_CACHE, or else dstrain/ in the user's cache folder."""
     workers: PositiveInt | None = None

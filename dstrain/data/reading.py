@@ -74,16 +74,11 @@ class Reader:
         self.tally = Tally()
         self._takes_text = takes_text
 
-    @property
-    def languages(self) -> tuple[str, ...]:
-        """The direction of translation that the rows so far have set, or ()."""
-        return self.interpreter._languages
-
     def resumed(self, languages: tuple[str, ...]) -> Self:
         """Return a reader for rows further on, with a tally of its own, that translates in this direction."""
         reader = copy(self)
         reader.interpreter = Interpreter(self.source, self.interpreter.need_response, self._takes_text)
-        reader.interpreter.layouts, reader.interpreter._languages = dict(self.interpreter.layouts), languages
+        reader.interpreter.layouts, reader.interpreter.languages = dict(self.interpreter.layouts), languages
         reader.tally = reader.interpreter.tally
         return reader
 

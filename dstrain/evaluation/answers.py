@@ -40,6 +40,8 @@ class Answer(BaseModel):
     """The template that the prompt was built from, where templates were given."""
     expert: str | None = None
     """Which of a library's experts answered."""
+    truncated: tuple[str, ...] = ()
+    """Which of the row's `prompt`, `response` and `shots` were cut to fit into what the model reads."""
 
     @classmethod
     def from_row(cls, example: Example, names: Sequence[Metric]) -> "Answer":

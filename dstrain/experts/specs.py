@@ -10,7 +10,6 @@ import xxhash
 from dstrain.config.experts import ExpertsConfig
 from dstrain.config.schema import Config
 from dstrain.data.corpus import Corpus, Portion
-from dstrain.data.order import ExampleOrder
 from dstrain.data.sampling import capped
 from dstrain.errors import UserError, did_you_mean
 from dstrain.experts.changes import stale_error, weight_changes
@@ -20,7 +19,7 @@ from dstrain.methods.base import Method
 from dstrain.models.hf.hub import resolve_base_model
 from dstrain.runs.base_model import base_files
 from dstrain.training.schedule import Schedule
-from dstrain.training.spec import RunSpec, build_run_spec
+from dstrain.training.spec import RunSpec, build_run_spec, example_order
 
 
 class ExpertSpecs:
@@ -107,9 +106,7 @@ class ExpertSpecs:
         config = self.whole.config.model_copy(update=own)
         train = Corpus(_within_cap(self._train[name], self.settings.max_examples, config.data.seed))
         valid = Corpus(self._valid[name], weighted=False) if name in self._valid else None
-        order = ExampleOrder(
-            train, config.train.seed, config.train.examples_per_step, config.train.batch_tokens
-        )
+        order = example_order(train, config)
         schedule = Schedule.of(config.train, order.steps_per_epoch)
         return replace(self.whole, config=config, train=train, valid=valid, order=order, schedule=schedule)
 

@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any
 
 from dstrain.data.example import Example
-from dstrain.evaluation.answers import required_fields
 from dstrain.evaluation.settings import EvaluationSettings
 from dstrain.evaluation.summary import Row, by_task, summarise
 from dstrain.evaluation.truncation import count_truncated, warn_of_truncation
 from dstrain.experts.oracle import compare
+from dstrain.inference.function_scores import texts_for_functions
 from dstrain.inference.model import as_diffusion
 from dstrain.inference.predictions import check_writable, write_rows
 from dstrain.inference.replicas import Replicas
@@ -43,7 +43,7 @@ def _evaluate(
     examples = [example for own in by_template.values() for example in own]
 
     def answered_by(experts: Sequence[str | None]) -> list[Row]:
-        answers = replicas.answer(examples, required_fields(settings.metrics), experts)
+        answers = replicas.answer(examples, settings.answer_fields, experts)
         forms = (template for template, own in by_template.items() for _ in own)
         for answer, template in zip(answers, forms, strict=True):
             answer.prompt_template = template
@@ -53,7 +53,8 @@ def _evaluate(
     if settings.all_experts:
         rows, comparison = _score_all_experts(replicas, settings, chosen, answered_by)
     else:
-        rows, comparison = answered_by(chosen), {}
+        rows = answered_by(chosen)
+        comparison = texts_for_functions(settings, rows, {})
     if not replicas.is_main:
         return {}
     if settings.output:
@@ -79,16 +80,18 @@ def _score_all_experts(
     """Run every expert on every row. Return the retrieved experts' rows, and the comparison of experts."""
     names = replicas.expert_names()
     retrieved: dict[int, Row] = {}
-    scores = {}
+    scores, predictions = {}, {}
     for number, name in enumerate(names, 1):
         log.info(f"Scoring expert {number} of {len(names)}: {name!r}")
         rows = answered_by([name] * len(chosen))
         retrieved.update((place, row) for place, row in enumerate(rows) if chosen[place] == name)
         scores[name] = by_task(settings.metrics, rows) if replicas.is_main else {}
+        predictions[name] = [answer.prediction for answer, _ in rows] if settings.has_functions else []
     rows = [retrieved[place] for place in range(len(chosen))]
     if not replicas.is_main:
         return rows, {}
     routes: dict[str, Counter[str | None]] = defaultdict(Counter)
     for answer, example in rows:
         routes[example.task or ""][answer.expert] += 1
-    return rows, compare(by_task(settings.metrics, rows), scores) | {"routes": dict(routes)}
+    texts = texts_for_functions(settings, rows, predictions)
+    return rows, compare(by_task(settings.metrics, rows), scores) | {"routes": dict(routes)} | texts

@@ -9,6 +9,7 @@ from typing import Any
 from dstrain.config.data import Source
 from dstrain.data.reading import read_examples
 from dstrain.errors import UserError, explaining_os_error
+from dstrain.evaluation.truncation import warn_of_truncation
 from dstrain.inference.replicas import Replicas
 from dstrain.storage import atomic
 
@@ -37,6 +38,7 @@ def answer_rows(replicas: Replicas, source: dict[str, Any], output: str | None) 
         answers = resuming.answer(examples, ["prediction"])
         if not replicas.is_main:
             return []
+        warn_of_truncation([answer.truncated for answer in answers], examples)
         rows = [answer.to_row(example) for answer, example in zip(answers, examples, strict=True)]
         if path:
             write_rows(path, rows)

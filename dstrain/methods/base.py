@@ -14,6 +14,7 @@ from dstrain.config.data import DataConfig
 from dstrain.data.batches import MicroBatch
 from dstrain.data.corpus import Corpus, load_corpora
 from dstrain.data.example import Example
+from dstrain.data.parts import dropped_files
 from dstrain.data.tally import CORRECTED
 from dstrain.data.tokens import Layout, Tokens
 from dstrain.distributed.ranks import Ranks
@@ -335,6 +336,7 @@ class Method(ABC):
             A sentence for each fault that may apply.
         """
         counted = [fault for reason, fault in CORRECTED.items() if corpus.counts[reason]]
+        counted += dropped_files(name for portion in corpus.portions for name in portion.entry.manifest.parts)
         return list(dict.fromkeys([*getattr(self.layout, "corrections", ()), *counted]))
 
     @property

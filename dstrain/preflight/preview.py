@@ -12,13 +12,12 @@ import torch
 
 from dstrain.data.batches import MicroBatch
 from dstrain.data.bin_packing import balance
-from dstrain.data.corpus import Corpus, Portion
+from dstrain.data.corpus import Corpus
 from dstrain.models.attention.packing import Packing
 from dstrain.training.spec import RunSpec
 
 STEPS_SAMPLED = 20
 HISTOGRAM_BINS = 10
-CUTS_SEARCHED = 100
 
 
 @dataclass(frozen=True)
@@ -144,12 +143,13 @@ def preview_of(spec: RunSpec, examples: int, ranks: int) -> Preview:
     sources = [*_sources("train", spec.train), *(_sources("valid", spec.valid) if spec.valid else ())]
     samples = _samples(spec, spec.train.first_indices(examples))
     is_shown = not samples or any(sample.cuts for sample in samples)
-    truncated = [] if is_shown else _samples(spec, _first_truncated(spec.train))
+    truncated = [] if is_shown else _samples(spec, spec.train.first_cut(1))
     return Preview(sources, samples, _lengths(spec), _steps(spec, ranks), truncated)
 
 
 def _sources(purpose: str, corpus: Corpus) -> Iterator[SourceReport]:
-    for portion, quota in zip(corpus.portions, corpus.quotas, strict=True):
+    epoch = sum(corpus.quotas)
+    for portion, quota, own in zip(corpus.portions, corpus.quotas, corpus.statistics.portions, strict=True):
         manifest = portion.entry.manifest
         yield SourceReport(
             purpose,
@@ -157,21 +157,12 @@ def _sources(purpose: str, corpus: Corpus) -> Iterator[SourceReport]:
             manifest.parts,
             manifest.layouts,
             len(portion),
-            _count_tasks(portion),
-            quota / sum(corpus.quotas),
+            own.tasks,
+            quota / epoch,
             quota / len(portion),
             portion.counts,
             {reason: rows for reason, rows in manifest.tally.samples.items() if reason in portion.counts},
         )
-
-
-def _count_tasks(portion: Portion) -> int:
-    return sum(portion.entry.manifest.tasks[task] is not None for task in np.unique(portion.column("task")))
-
-
-def _first_truncated(corpus: Corpus) -> list[int]:
-    # The first part of a long conversation is shorter than its row, and may still have lost nothing itself.
-    return [index for index in corpus.first_cut(CUTS_SEARCHED) if corpus.example(index).cuts][:1]
 
 
 def _samples(spec: RunSpec, indices: Sequence[int]) -> list[Sample]:
@@ -214,30 +205,31 @@ def _pieces(tokenizer: Any, ids: Sequence[int]) -> Iterator[str]:
 
 
 def _lengths(spec: RunSpec) -> Lengths:
-    lengths = spec.train.lengths
+    statistics = spec.train.statistics
+    lengths, counts = np.array(list(statistics.lengths.items())).T
     prompt, response = (
-        float(spec.train.column(name).mean()) for name in ("prompt_tokens", "response_tokens")
+        total / len(spec.train) for total in (statistics.prompt_tokens, statistics.response_tokens)
     )
-    median, p95, p99 = np.percentile(lengths, [50, 95, 99], method="inverted_cdf").tolist()
+    median, p95, p99 = np.percentile(lengths, [50, 95, 99], method="inverted_cdf", weights=counts).tolist()
     return Lengths(
-        tokens=int(lengths.sum()),
+        tokens=int(lengths @ counts),
         median=median,
         p95=p95,
-        longest=int(lengths.max()),
+        longest=statistics.longest,
         limit=spec.method.max_length,
         mean_prompt=prompt,
         mean_response=response,
         prompt_to_response=prompt / response,
-        histogram=_histogram(lengths, p99),
+        histogram=_histogram(lengths, counts, p99),
     )
 
 
-def _histogram(lengths: np.ndarray, usual_most: int) -> list[tuple[int, int, int]]:
-    """Count lengths in even bins up to `usual_most`. The tail joins the last, to keep the bins narrow."""
+def _histogram(lengths: np.ndarray, examples: np.ndarray, usual_most: int) -> list[tuple[int, int, int]]:
+    """Count examples in even bins up to `usual_most`. The tail joins the last, to keep the bins narrow."""
     shortest = int(lengths.min())
     firsts = range(shortest, usual_most + 1, math.ceil((usual_most + 1 - shortest) / HISTOGRAM_BINS))
     edges = [*firsts, int(lengths.max()) + 1]
-    counts = np.histogram(lengths, edges)[0].tolist()
+    counts = np.histogram(lengths, edges, weights=examples)[0].tolist()
     return [(first, after - 1, count) for (first, after), count in zip(pairwise(edges), counts, strict=True)]
 
 

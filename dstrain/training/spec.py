@@ -84,6 +84,12 @@ class RunSpec:
         return np.union1d(self.train.used_ids(), special).astype(np.int64)
 
 
+def example_order(train: Corpus, config: Config) -> ExampleOrder:
+    """Return the order in which a config takes the examples of its training corpus."""
+    own = config.train
+    return ExampleOrder(train, own.seed, own.examples_per_step, own.batch_tokens, config.data.order)
+
+
 def build_run_spec(config: Config) -> RunSpec:
     """Create the config's method, and load its data. Data that is not cached is tokenised, which is slow."""
     config = with_data_rules(config)
@@ -96,5 +102,5 @@ def build_run_spec(config: Config) -> RunSpec:
         for corpus, where in ((train, "The training data"), (valid, "The validation data")):
             if corpus:
                 refuse_surplus_tokens(method.architecture, corpus.used_ids(), where)
-    order = ExampleOrder(train, config.train.seed, config.train.examples_per_step, config.train.batch_tokens)
+    order = example_order(train, config)
     return RunSpec(config, method, train, valid, order, Schedule.of(config.train, order.steps_per_epoch))

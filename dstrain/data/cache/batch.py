@@ -35,7 +35,7 @@ class Batch:
     cards: list[TaskCard | None] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
 
-    def add(self, example: Example, tokens: Tokens, row_digest: int, is_cut: bool) -> None:
+    def add(self, example: Example, tokens: Tokens, row_digest: int) -> None:
         ids = tokens.ids.astype(ARRAYS["ids"], copy=False).tobytes()
         roles = tokens.roles.astype(ARRAYS["roles"], copy=False).tobytes()
         text = encode_text(example)
@@ -43,7 +43,8 @@ class Batch:
         weight = b"" if example.weight == 1 else repr(example.weight).encode()
         digests = xxh3_64_intdigest(ids + roles + weight), row_digest
         counts = len(roles), len(text), roles.count(Role.PROMPT), roles.count(Role.RESPONSE)
-        self.index.append((*starts, *digests, *counts, example.is_text, is_cut, example.weight, 0, 0))
+        flags = example.is_text, bool(example.cuts)
+        self.index.append((*starts, *digests, *counts, *flags, example.weight, 0, 0))
         self.arrays["ids"] += ids
         self.arrays["roles"] += roles
         self.arrays["text"] += text
@@ -76,6 +77,5 @@ def tokenise(rows: list[Example], layout: Layout, limits: Limits, skips_bad_rows
         digest = xxh3_64_intdigest(((row.response or "") if row.is_text else row.full_prompt).encode())
         for turn, whole in own:
             for example, tokens in within_limits(turn, whole, layout, limits, batch.tally):
-                is_cut = not example.is_text and len(tokens) < len(whole)
-                batch.add(example, finished(layout, tokens, limits.max_length), digest, is_cut)
+                batch.add(example, finished(layout, tokens, limits.max_length), digest)
     return batch

@@ -49,7 +49,7 @@ class EntryBuilder:
     def begin(self) -> None:
         """Read the first row, which finds most mistakes at once, and sets the direction of translation."""
         next(iter(self.reader))
-        self._languages = self.reader.languages
+        self._languages = self.reader.interpreter.languages
         if isinstance(self._layout, InstructedLayout):
             self._layout = self._layout.informed_by(self.reader)
         self._drafts.mkdir(parents=True, exist_ok=True)
@@ -122,7 +122,7 @@ class EntryBuilder:
                     writer.add_batch(tokenise(batch, self._layout, self._limits, skips))
                 for notes in (self.reader.interpreter, reader.interpreter):  # on the files, and on the rows
                     writer.add_notes(list(notes.layouts), notes.warnings)
-                writer.manifest.languages = reader.languages
+                writer.manifest.languages = reader.interpreter.languages
                 writer.manifest.tally.absorb(reader.tally)
             self._check_unchanged(shard)
             publish(draft, at, durable=False)

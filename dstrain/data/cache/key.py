@@ -18,7 +18,7 @@ from dstrain.data.reading import Reader
 from dstrain.data.tokens import LAYOUT_FLAGS, Layout
 from dstrain.errors import UserError, explaining_os_error
 
-VERSION = 5
+VERSION = 6
 """Raise this number whenever the same files and settings would give a different entry."""
 
 LARGE_FILE_BYTES = 1 << 18

@@ -61,7 +61,8 @@ class Interpreter:
         self._has_form = bool(source.template) or source.columns.text not in (None, "none")
         """Whether a template or a text column says what a row is, so that no pair is assumed."""
         self._fields = lru_cache(maxsize=1024)(self._recognise)
-        self._languages: tuple[str, ...] = ()
+        self.languages: tuple[str, ...] = ()
+        """The direction of translation, once a row has set it."""
         self.layouts: dict[str, None] = {}
         """The descriptions of the first few column mappings, as an ordered set."""
         self.warnings: list[str] = []
@@ -77,8 +78,8 @@ class Interpreter:
 
         A row whose response is not to be learnt gives None, and is counted in `tally`.
         """
-        self._languages = self._languages or self._direction(row)
-        fields = self._fields(tuple(row), self._languages)
+        self.languages = self.languages or self._direction(row)
+        fields = self._fields(tuple(row), self.languages)
         readable = {part: name for part, name in fields.optional.items() if part in _READERS}
         extras = {part: _READERS[part](lookup(row, name), name) for part, name in readable.items()}
         task = extras.get("task") or self._source.task

@@ -43,7 +43,7 @@ class OuterStep:
     ) -> None:
         self._instruction = instruction
         self._sft, self._settings, self._context = sft, settings, context
-        order = ExampleOrder(meta_test, context.seed, settings.outer_batch_size, None)
+        order = ExampleOrder(meta_test, context.seed, settings.outer_batch_size, None, "shuffled")
         self._meta_test = CorpusSteps(meta_test, order)
         self._adam = torch.optim.Adam(instruction.parameters(), settings.rate, fused=True)
 
