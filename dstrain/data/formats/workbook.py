@@ -4,7 +4,7 @@ import datetime
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 from itertools import islice
 from typing import Any
@@ -107,7 +107,8 @@ def _load(book: CalamineWorkbook, name: str) -> tuple[CalamineSheet, _Merges]:
 def _rows(sheet: CalamineSheet, formats: _Formats) -> Iterator[tuple[int, list[str]]]:
     """Yield the number and the cells of each row that is not blank, from the first column in use."""
     first = sheet.start[1] + 1 if sheet.start else 1
-    for number, values in enumerate(sheet.iter_rows(preserve_errors=True), 1):
+    rows: Iterable[Any] = sheet.iter_rows(preserve_errors=True)
+    for number, values in enumerate(rows, 1):
         if values.count("") < len(values):
             cells = [as_shown(value, formats.get((number, at))) for at, value in enumerate(values, first)]
             if any(map(str.strip, cells)):
