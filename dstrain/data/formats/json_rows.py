@@ -23,6 +23,9 @@ from dstrain.errors import UserError
 _WRAPPER = re.compile(r'\s*\{\s*"(?:data|rows|examples|items|records)"\s*:\s*(?=\[\s*\{)')
 _SPREAD_OVER_LINES = re.compile(r'\s*(?:\[|\{(?:.*[,{])?[ \t]*\n\s*"|\{.*\[[ \t]*\n[ \t]+\{)')
 _SPACE = re.compile(r"\s*")
+_NOTES = ("```", "//", "#")
+"""How a Markdown code fence or a comment begins. Between rows, such a line is passed over."""
+_OPENING_NOTES = re.compile(rf"(?:\s*(?:{'|'.join(_NOTES)}).*)*+")
 
 
 class Number(float):
@@ -67,8 +70,9 @@ DECODER = json.JSONDecoder(
 def read_json(file: DataFile) -> Iterator[Block]:
     """Yield the rows of JSON Lines, a JSON array, concatenated objects, or a `{"data": [...]}` wrapper."""
     head = file.head()
-    wrapper = _WRAPPER.match(head) if "\n{" not in head.lstrip() else None
-    if not wrapper and not _SPREAD_OVER_LINES.match(head):
+    start = notes.end() if (notes := _OPENING_NOTES.match(head)) else 0
+    wrapper = _WRAPPER.match(head, start) if "\n{" not in head[start:].lstrip() else None
+    if not wrapper and not _SPREAD_OVER_LINES.match(head, start):
         for number, chunk in file.chunks():
             yield Block(len(chunk), partial(_read_lines, file, number, chunk))
         return
@@ -80,7 +84,7 @@ def read_json(file: DataFile) -> Iterator[Block]:
 def _read_lines(file: DataFile, first: int, chunk: str) -> Iterator[Record]:
     name = str(file.path)
     for number, line in enumerate(chunk.split("\n"), first):
-        if line.strip():
+        if line.strip() and not line.lstrip().startswith(_NOTES):
             yield Record(f"{name}, line {number}", _parse_line(file, line))
 
 
@@ -110,10 +114,8 @@ def _explain(error: Exception, text: str) -> str:
     if not isinstance(error, json.JSONDecodeError):
         return TOO_DEEP if isinstance(error, RecursionError) else "a number has too many digits."
     found = text[error.pos : error.pos + 20].strip()
-    if found.startswith("```"):
-        return "this is a Markdown code fence, not JSON. Take it out."
     if found.startswith(("//", "/*", "#")):
-        return "JSON has no comments. Take this one out."
+        return "a comment must stand between rows, on a line that begins with // or #. Take this one out."
     if re.fullmatch(r"(?s).*,\s*", text[: error.pos][-200:]) and found.startswith(("}", "]")):
         return "JSON allows no comma after the last item. Take it out."
     where = f"at {found!r}" if found else "where the text ends"
@@ -223,12 +225,24 @@ class Document:
                 raise self._error(_explain(error, self._buffer)) from None
 
     def _peek(self) -> str:
-        """Skip whitespace and return the next character, or "" at the end of the file."""
+        """Skip whitespace and notes, and return the next character, or "" at the end of the file."""
         while True:
             if space := _SPACE.match(self._buffer, self._at):
                 self._advance(space.end())
-            if self._at < len(self._buffer) or not self._read_more():
+            if len(self._buffer) - self._at < len("```") and self._read_more():
+                continue
+            if not self._buffer.startswith(_NOTES, self._at):
                 return self._buffer[self._at : self._at + 1]
+            self._skip_line()
+
+    def _skip_line(self) -> None:
+        while (end := self._buffer.find("\n", self._at)) < 0:
+            if len(self._buffer) - self._at > MAX_ROW_CHARACTERS:
+                raise self._error(TOO_LONG)
+            if not self._read_more():
+                end = len(self._buffer)
+                break
+        self._advance(end)
 
     def _advance(self, to: int) -> None:
         self._line += self._buffer.count("\n", self._at, to)

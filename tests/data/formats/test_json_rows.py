@@ -41,7 +41,7 @@ def test_an_array_larger_than_the_buffer_keeps_its_rows_and_line_numbers():
     [
         ('{"prompt": "a", "response": "b"', "not valid JSON"),
         ('{"prompt": "a", "response": "b",}', "no comma after the last"),
-        ("// a note", "no comments"),
+        ('{"prompt": "a", "response": "b"} // a note', "a comment must stand between rows"),
         ('["a", "b"]', "must be a JSON object"),
         ('{"prompt": "a", "prompt": "c", "response": "b"}', "'prompt' twice"),
         ('{"prompt": "a", "response": null}', "'response' has no value"),
@@ -88,3 +88,13 @@ def test_a_broken_array_is_never_read_in_part(rest, cause):
 def test_a_wrapper_with_a_second_array_is_refused():
     name = write("rows.json", json.dumps({"data": numbered(2), "more": numbered(2)}))
     assert "all that the outer object holds" in refusal(name)
+
+
+@pytest.mark.parametrize(
+    "body", ["ROW\n  // ROW\nROW", "[\nROW,\n  // ROW,\nROW\n]", '{"data": [ROW, # ROW\n  ROW]}']
+)
+@pytest.mark.parametrize("around", ["```json\nBODY\n```", "// exported\n\n# by hand\nBODY\n// the end\n"])
+def test_code_fences_and_comments_between_rows_are_passed_over(body, around):
+    row = '{"prompt": "# a", "response": "``` // b"}'
+    name = write("rows.json", around.replace("BODY", body).replace("ROW", row))
+    assert pairs(name) == [("# a", "``` // b")] * 2
