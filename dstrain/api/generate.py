@@ -12,6 +12,8 @@ from dstrain.data.formats.record import BadRow
 from dstrain.data.memory.files import RowFiles
 from dstrain.data.memory.prompts import prompt_row
 from dstrain.data.memory.sources import Data, source_of
+from dstrain.data.memory.values import plain_row
+from dstrain.data.rows.cells import is_empty_row
 from dstrain.errors import UserError
 from dstrain.evaluation.truncation import warn_of_truncation
 from dstrain.inference.model import Model, as_diffusion
@@ -63,7 +65,7 @@ def generate(
 
 
 def _row_to_answer(item: Any) -> Mapping[str, Any]:
-    if isinstance(item, str) and not item.strip():  # the reader would skip it, and shift the later answers
+    if is_empty_row(plain_row(prompt_row(item))):  # the reader would skip it, and shift the later answers
         raise BadRow("the prompt is empty.")
     if isinstance(item, str) and item.endswith(DATA_SUFFIXES) and os.path.isfile(item):  # noqa: PTH113
         raise BadRow(

@@ -89,10 +89,11 @@ def check_at_least(least: int, **arguments: float | None) -> None:
 
 
 def plain_numbers(value: Any) -> Any:
-    """Return a NumPy scalar, or those in a dict, as Python's own. Any other value stays as it is."""
+    """Return a NumPy or PyTorch scalar, or those in a dict, as Python's own. Other values are unchanged."""
     if type(value) is dict:
         return {key: plain_numbers(item) for key, item in value.items()}
-    return value.item() if type(value).__module__ == "numpy" and getattr(value, "ndim", 1) == 0 else value
+    is_scalar = type(value).__module__ in ("numpy", "torch") and getattr(value, "ndim", 1) == 0
+    return value.item() if is_scalar else value
 
 
 def shown(value: Any) -> str:
@@ -120,6 +121,8 @@ def _as_one(value: Any, annotation: Any) -> Any:
     if kind is bool:
         return bool(value) if value is None or (isinstance(value, int) and value in (0, 1)) else _WRONG
     if kind in (int, float):
+        if kind is int and isinstance(value, float) and value.is_integer():  # such as 5e9
+            return int(value)
         is_number = isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
         return value if is_number else _WRONG
     if kind is str and isinstance(value, os.PathLike):

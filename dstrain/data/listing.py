@@ -17,8 +17,8 @@ _PAPER = re.compile(
 )
 _HIDDEN = re.compile(r"(\.|~\$).*|__MACOSX|__pycache__|_SUCCESS|_(common_)?metadata|Thumbs\.db|desktop\.ini")
 _PLAIN_PAPER = re.compile(
-    r"(?i)(readme|licen[cs]e|notice|citation|requirements)(\b.*\.(md|rst|txt|cff|bib|pdf|html)|[^.]*)"
-    r"|(dataset_(infos?|dict)|state)\.json"
+    r"(?i)(readme|licen[cs]e|notice|citation|requirements)(\b.*\.(md|rst|cff|bib|pdf|html)|\.txt|[^.]*)"
+    r"|dataset_(infos?|dict)\.json"
 )
 _NEVER_DATA = (".py", ".pyc", ".sh", ".ipynb", ".lock", ".md5", ".sha1", ".sha256", ".crc")
 _MOST_NAMED = 10

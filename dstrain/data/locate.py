@@ -112,9 +112,9 @@ def _is_glob(name: str) -> bool:
 
 def _matches(pattern: Path) -> list[Path]:
     found = map(Path, glob.glob(str(pattern), recursive=True))  # noqa: PTH207 (the pattern may be absolute)
-    files = sorted(path for path in found if path.is_file())
+    files = sorted(path for path in found if not path.is_dir())
     warn_of_unread(pattern, [path.name for path in files if is_doubtful(path.name)])
-    if files := [path for path in files if not is_paper(path.name)]:
+    if files := [existing_file(str(path)) for path in files if not is_paper(path.name)]:
         return files
     raise UserError(f"No data file matches {pattern}.")
 

@@ -1,9 +1,10 @@
 """Shard a network and its AdamW optimiser over the ranks with DeepSpeed ZeRO-3, and run training steps."""
 
 import math
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any, TypeVar
 
 import torch
@@ -202,6 +203,14 @@ def start_engine(
     if dtype != torch.float32:
         engine.load_master_weights(weights)
     return engine
+
+
+def check_ds_config(config: DeepSpeedConfig, device: torch.device) -> None:
+    """Raise `UserError` for a completed config that DeepSpeed would refuse. This needs no ranks."""
+    with redirect_stdout(sys.stderr):  # DeepSpeed prints as it loads
+        deepspeed = internals.import_deepspeed(device)
+        with _refusals_as_user_errors(deepspeed):
+            deepspeed.DeepSpeedConfig(config_for_deepspeed(config))
 
 
 @contextmanager

@@ -7,6 +7,8 @@ import torch
 from dstrain.config.schema import Config, ModelConfig
 from dstrain.distributed.devices import choose_precision
 from dstrain.engine.ds_config import ZeroSettings, read_ds_config
+from dstrain.engine.zero import check_ds_config
+from dstrain.experts.embedder import Embedder
 from dstrain.experts.library import library_at
 from dstrain.experts.specs import ExpertSpecs
 from dstrain.extras import require
@@ -27,6 +29,8 @@ def checked_spec(config: Config, ranks: int, accept_changes: bool) -> RunSpec:
         run = checked_run(config, precision, specs.whole, open_files=local_files)
         if run.record.base and specs.library.exists():
             specs.library.check_base(run.record.base, config.model.name)
+        if (embedder := specs.settings.embedder) and _is_local(embedder):
+            Embedder.of(specs.library, embedder)
         for name in specs.pending(accept_changes, fetch=False):
             if not accept_changes:  # with it, an expert that cannot go on begins again
                 check_output(for_expert(run, specs.spec(name)), accept_changes)
@@ -34,7 +38,13 @@ def checked_spec(config: Config, ranks: int, accept_changes: bool) -> RunSpec:
         run = checked_run(config, precision, open_files=local_files)
         check_output(run, accept_changes)
     ZeroSettings.of(run.ds_config, ranks)
+    if Path(config.deepspeed).expanduser().is_file():  # the shipped ones are not worth DeepSpeed's import
+        check_ds_config(run.ds_config, device)
     return run.spec
+
+
+def _is_local(name: str) -> bool:
+    return name.startswith((".", "/", "~")) or Path(name).exists()
 
 
 def local_files(model: ModelConfig) -> WeightFiles | None:

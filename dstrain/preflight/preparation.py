@@ -15,7 +15,14 @@ log = logging.getLogger(__name__)
 def prepare_on_rank(ranks: Ranks, config: dict[str, Any]) -> None:
     """Prepare as one rank of a job. At a Slurm job's time limit, the job ends and is requeued."""
     with requeueing(ranks):
-        prepared_spec(Config.parse(config), verifies=ranks.is_main)
+        spec, damage = prepared_spec(Config.parse(config), verifies=False), ""
+        try:
+            if ranks.is_main:
+                _verify(spec)
+        except Damaged as error:
+            damage = str(error)
+        if any(ranks.post_to_all(damage)):  # all the ranks share the repair
+            prepared_spec(spec.config, verifies=ranks.is_main)
         ranks.barrier()
 
 
@@ -28,9 +35,9 @@ def prepared_spec(config: Config, verifies: bool = True) -> RunSpec:
     while True:
         try:
             spec = build_run_spec(config)
+            if verifies:
+                _verify(spec)
             for corpus in filter(None, (spec.train, spec.valid)):
-                if verifies:
-                    corpus.verify()
                 log.debug(f"The tokens' fingerprint is {corpus.fingerprint}.")  # which the cache now keeps
             spec.step_source(1)  # a shuffled order by tokens needs all the lengths
             if config.model.trim_vocab:
@@ -41,3 +48,8 @@ def prepared_spec(config: Config, verifies: bool = True) -> RunSpec:
             if str(damage) in found:
                 raise
             found.add(str(damage))
+
+
+def _verify(spec: RunSpec) -> None:
+    for corpus in filter(None, (spec.train, spec.valid)):
+        corpus.verify()

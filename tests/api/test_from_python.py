@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import shutil
+from collections.abc import Sequence
 from multiprocessing import forkserver
 from pathlib import Path
 from statistics import fmean
@@ -13,6 +14,7 @@ import datasets
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import dstrain
 from dstrain.api.evaluate import evaluate_predictions
@@ -20,6 +22,7 @@ from dstrain.api.generate import generate_one, infill_one
 from dstrain.api.prepare import prepare
 from dstrain.api.preview import preview
 from dstrain.api.submit import submit
+from dstrain.config.arguments import as_type
 from dstrain.config.loading import dump_config
 from dstrain.errors import UserError
 from dstrain.inference import replicas
@@ -262,6 +265,7 @@ def test_a_wrong_metric_is_refused(metrics, message):
         (lambda model: dstrain.evaluate(model, []), "data is empty"),
         (lambda model: dstrain.evaluate(model, ROWS, shots=1, shots_from=3), "shots_from is 3"),
         (lambda model: dstrain.generate(model, {"prompt": PROMPTS}), "dict of columns"),
+        (lambda model: dstrain.generate(model, [{"prompt": "a"}, {"prompt": None}]), "row 2: the prompt is"),
         (lambda model: dstrain.generate(model, ["rot", " "]), "row 2: the prompt is empty"),
         (lambda model: dstrain.generate(model, [str(tiny.write_rows(Path("a.jsonl"), ROWS))]), "is a file"),
         (lambda model: dstrain.generate(model, ROWS, output=3), "output is 3"),
@@ -277,3 +281,9 @@ def test_a_wrong_metric_is_refused(metrics, message):
 def test_a_wrong_argument_is_a_user_error(call, message, model):
     with pytest.raises(UserError, match=message):
         call(model)
+
+
+def test_numbers_and_collections_of_other_types_are_taken(model):
+    assert as_type(5e9, int, "shard_bytes") == 5_000_000_000
+    assert as_type(torch.tensor([0.5, 0.25]), Sequence[float] | None, "weights") == [0.5, 0.25]
+    assert model.generate(dict.fromkeys(PROMPTS).keys()) == model.generate(list(dict.fromkeys(PROMPTS)))

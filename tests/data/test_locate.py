@@ -138,3 +138,16 @@ def test_superni_rows_that_generate_writes_back_read_the_same(superni):
     written = write("out.jsonl", [{**example.row, "prediction": "2"} for example in read(superni)])
     assert pairs(written) == pairs(superni)
     assert read(written)[0].task == "task3_count"
+
+
+def test_a_name_that_only_begins_like_a_paper_is_named(caplog):
+    for name in ("a.jsonl", "state.json", "citation-intent.txt", "LICENSE.txt", "requirements.txt"):
+        write(f"set/{name}", numbered(1))
+    assert prompts("set") == ["q0"]
+    assert "set: not read: citation-intent.txt, state.json. If" in caplog.text
+
+
+def test_a_glob_refuses_a_broken_link():
+    write("set/a.jsonl", numbered(1))
+    Path("set/b.jsonl").symlink_to("gone.jsonl")
+    assert "set/b.jsonl does not exist" in refusal("set/*.jsonl")

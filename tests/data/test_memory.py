@@ -180,3 +180,15 @@ def test_a_list_of_rows_imports_neither_pandas_nor_datasets():
     assert (
         subprocess.check_output([sys.executable, "-c", code], text=True) == "{'exact_match': 100.0} set()\n"
     )
+
+
+def test_calls_gain_no_arguments_on_their_way_through_arrow():
+    def row(name, **arguments):
+        call = {"function": {"name": name, "arguments": arguments}}
+        return {"messages": [chats.user("Go."), {"role": "assistant", "content": "", "tool_calls": [call]}]}
+
+    dataset = datasets.Dataset.from_list([row("weather", city="Rome"), row("find", word="tide")])
+    for rows in (dataset.to_pandas(), dataset.to_iterable_dataset().map(dict)):
+        with RowFiles() as files:
+            calls = [example.tool_calls[0].arguments for example in read_examples(files.add(rows, "data"))]
+        assert calls == ['{"city": "Rome"}', '{"word": "tide"}']

@@ -104,6 +104,7 @@ def test_a_truncated_example_is_shown_even_if_the_first_ones_are_whole(config_fo
     ("overrides", "message"),
     [
         (["deepspeed=missing.json"], "missing.json"),
+        (["deepspeed={folder}/ds.json"], "DeepSpeed refuses its config.*prefetch"),
         (["model.adapter={kind: lora, targets: [nowhere]}"], "nowhere"),
         (["train.router_loss_weight=0.1"], "no load-balancing loss"),
         (["output={folder}/rows.jsonl/run"], "Cannot write to the output folder"),
@@ -112,6 +113,9 @@ def test_a_truncated_example_is_shown_even_if_the_first_ones_are_whole(config_fo
 )
 def test_what_train_refuses_is_refused_alike(config_for, tmp_path, overrides, message):
     (tmp_path / "config.yaml").touch()
+    (tmp_path / "ds.json").write_text(
+        '{"zero_optimization": {"stage": 3, "stage3_prefetch_bucket_size": -5}}'
+    )
     config = config_for(tiny.make_rows(3), *(own.replace("{folder}", str(tmp_path)) for own in overrides))
     with pytest.raises(UserError, match=message) as by_preview:
         preview(config)
@@ -140,3 +144,9 @@ def test_a_changed_run_is_refused_unless_the_changes_are_accepted():
     with pytest.raises(UserError, match=r"train\.lr: 0\.01 -> 0\.5"):
         preview(config, ["train.lr=0.5"])
     assert preview(config, ["train.lr=0.5"], accept_changes=True).steps.total == record.STEPS
+
+
+def test_a_local_embedder_that_does_not_load_is_refused(config_for, lm):
+    rows = [row | {"task": "words"} for row in tiny.make_rows(3)]
+    with pytest.raises(UserError, match="Cannot load the embedder"):
+        preview(config_for(rows, f"model.name={lm('t5')}", "method.name=sft", "experts.embedder=./nowhere"))

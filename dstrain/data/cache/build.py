@@ -6,7 +6,7 @@ The shards wait in the cache's `parts` folder, so they survive a kill, and any p
 import math
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from dstrain.data.cache.arrays import Damaged
@@ -52,7 +52,8 @@ class EntryBuilder:
         self._languages = self.reader.interpreter.languages
         if isinstance(self._layout, InstructedLayout):
             self._layout = self._layout.informed_by(self.reader)
-        self._drafts.mkdir(parents=True, exist_ok=True)
+        with self._unless_published():
+            self._drafts.mkdir(parents=True, exist_ok=True)
 
     def cut(self, part: int) -> None:
         """Add the shards of one of the source's files."""
@@ -64,7 +65,9 @@ class EntryBuilder:
 
     def finished_shards(self) -> list[Shard]:
         """Return the shards that any process has tokenised."""
-        names = {path.name for path in self._drafts.glob("*")}
+        names = set()
+        with suppress(FileNotFoundError):  # they were joined
+            names = {path.name for path in self._drafts.iterdir()}
         return self.shards if self.is_published else [shard for shard in self.shards if shard.name in names]
 
     def tokenise(self, shard: Shard, shard_reader: ShardReader) -> bool:

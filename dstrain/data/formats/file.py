@@ -92,8 +92,12 @@ class DataFile:
             with _explaining(self.path):
                 packed = stack.enter_context(self.path.open("rb"))
                 stored = io.BufferedReader(_Reader(self.path, packed))
+                # pzstd begins with a skippable frame, which xopen does not know for Zstandard.
+                is_framed = stored.peek(4)[:4] == b"P*M\x18"
                 # Threads and subprocesses would not survive the fork of a worker.
-                stream = stack.enter_context(xopen(stored, "rb", threads=0))
+                stream = stack.enter_context(
+                    xopen(stored, "rb", threads=0, format="zst" if is_framed else None)
+                )
             self._is_packed = stream is not stored or isinstance(self.path, zipfile.Path)
             yield stored if stream is stored else io.BufferedReader(_Reader(self.path, stream))
 

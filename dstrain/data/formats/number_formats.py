@@ -38,7 +38,7 @@ def cell_formats(stream: IO[bytes], sheet: str) -> dict[tuple[int, int], str]:
         }
         used = [codes.get(style.get("numFmtId", ""), "") for style in styles.iterfind("{*}cellXfs/{*}xf")]
         by_style = {style: code for style, code in enumerate(used) if _SECTION.fullmatch(code.split(";")[0])}
-        if not by_style or (member := _member_of(archive, sheet)) not in members:
+        if not by_style or (member := member_of(archive, sheet)) not in members:
             return {}
         cells = (cell.groups() for cell in _STYLED_CELL.finditer(archive.read(member)))
         return {
@@ -48,7 +48,7 @@ def cell_formats(stream: IO[bytes], sheet: str) -> dict[tuple[int, int], str]:
         }
 
 
-def _member_of(archive: zipfile.ZipFile, name: str) -> str:
+def member_of(archive: zipfile.ZipFile, name: str) -> str:
     """Return the path, within the workbook, of the sheet called `name`."""
     sheets = ElementTree.fromstring(archive.read("xl/workbook.xml")).iterfind("{*}sheets/{*}sheet")
     ids = [id_ for sheet in sheets if sheet.get("name") == name for key, id_ in sheet.items() if "}id" in key]

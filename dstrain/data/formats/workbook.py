@@ -21,6 +21,7 @@ from python_calamine import (
 
 from dstrain.config.data import Reading, setting
 from dstrain.data.formats.file import DataFile
+from dstrain.data.formats.formulas import uncalculated_cells
 from dstrain.data.formats.header import LINES_SEARCHED, Header, check_names, choose_header, column_names
 from dstrain.data.formats.number_formats import cell_formats, formatted
 from dstrain.data.formats.record import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Record
@@ -50,6 +51,11 @@ def read_workbook(
                     return
             sheet, merges, header = chosen
             formats = cell_formats(stream, sheet.name) if is_zipped else {}
+            if is_zipped and (cells := uncalculated_cells(stream, sheet.name)):
+                warn(
+                    f"{file.path.name} has formulas without a saved result ({len(cells):,}, the first in "
+                    f"{cells[0]}), which are read as empty. Open it in a spreadsheet program, and save it."
+                )
         yield from _records(file, sheet, merges, formats, header)
     except _DAMAGE as error:
         raise UserError(

@@ -1,7 +1,7 @@
 """Iterate over the rows of a list, a pandas DataFrame or a `datasets.Dataset`, without copying them all."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ def each_item(rows: Any, name: str) -> Iterator[Any]:
     if is_instance(rows, "datasets", "Dataset", "IterableDataset"):
         return _dataset_rows(rows, name)
     refuse_other_tables(rows, name)
-    if isinstance(rows, Set):
+    if isinstance(rows, set | frozenset):
         raise UserError(f"{name} is a set, whose order changes from run to run. Give a list.")
     if not is_collection(rows):
         raise UserError(
@@ -55,8 +55,10 @@ def refuse_other_tables(value: Any, name: str) -> None:
         raise UserError(
             f"{name} is a dict of columns. Give a list of rows as dicts, or pandas.DataFrame(columns)."
         )
-    if is_instance(value, "pyarrow", "Table", "RecordBatch") or is_instance(value, "polars", "DataFrame"):
-        raise UserError(f"{name} is a table of {type(value).__module__.split('.')[0]}. Give its to_pandas().")
+    if is_instance(value, "pyarrow", "Table", "RecordBatch"):
+        raise UserError(f"{name} is a table of pyarrow. Give datasets.Dataset(pyarrow.table(table)).")
+    if is_instance(value, "polars", "DataFrame"):
+        raise UserError(f"{name} is a table of polars. Give datasets.Dataset.from_polars(frame).")
 
 
 def _frame_rows(frame: Any, name: str) -> Iterator[dict[str, Any]]:
@@ -71,7 +73,12 @@ def _frame_rows(frame: Any, name: str) -> Iterator[dict[str, Any]]:
         check_names(names)
     except BadRow as problem:
         raise UserError(f"Among the columns of {name}, {problem}") from None
-    return (dict(zip(names, cells, strict=True)) for cells in zip(*columns, strict=True))
+    return (dict(zip(names, map(_frame_cell, cells), strict=True)) for cells in zip(*columns, strict=True))
+
+
+def _frame_cell(cell: Any) -> Any:
+    """Undo what Arrow did to a list of objects, which pandas then holds as an array."""
+    return _as_given(list(cell), None) if isinstance(cell, np.ndarray) and cell.ndim == 1 else cell
 
 
 def _column_name(label: Any) -> str:
@@ -96,12 +103,14 @@ def _dataset_rows(dataset: Any, name: str) -> Iterator[dict[str, Any]]:
 
 def _as_given(value: Any, feature: Any, in_list: bool = False) -> Any:
     """Undo what Arrow's types did to a value, as the reader of Arrow files does."""
-    if isinstance(value, dict) and isinstance(feature, dict):
+    if isinstance(value, dict) and isinstance(feature, dict | None):
         # Each turn, tool and call has been given all the keys that any other uses, as nulls.
         kept = {key: item for key, item in value.items() if item is not None or not in_list}
-        return {key: _as_given(item, feature.get(key), in_list) for key, item in kept.items()}
+        return {key: _as_given(item, (feature or {}).get(key), in_list) for key, item in kept.items()}
     if isinstance(value, list) and is_instance(feature, "datasets", *_LIST_FEATURES):
         return [_as_given(item, feature.feature, True) for item in value]
+    if isinstance(value, list | np.ndarray) and feature is None and getattr(value, "ndim", 1):
+        return [_as_given(item, None, True) for item in value]
     if type(value) is int and is_instance(feature, "datasets", "ClassLabel"):
         return feature.names[value] if 0 <= value < len(feature.names) else None
     if type(value) is float and getattr(feature, "dtype", None) == "float32":

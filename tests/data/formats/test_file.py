@@ -9,6 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from xopen import xopen
 
 from tests.data.samples import numbered, pairs, read, refusal, write
 
@@ -111,3 +112,10 @@ def test_aligned_files_keep_their_pairs_across_blank_lines():
     assert pairs("de", responses="en") == [("eins", "one"), ("drei", ""), ("vier", "four")]
     Path("en").write_text("one\n")
     assert refusal("de", responses="en").startswith("de has 4 lines, but en has 1.")
+
+
+def test_zstandard_may_begin_with_a_skippable_frame():
+    with xopen("rows.jsonl.zst", "wt") as file:
+        file.write('{"prompt": "a", "response": "b"}')
+    write("rows.jsonl.zst", b"P*M\x18\x04\x00\x00\x00size" + Path("rows.jsonl.zst").read_bytes())
+    assert pairs("rows.jsonl.zst") == [("a", "b")]

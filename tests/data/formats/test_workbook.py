@@ -124,3 +124,9 @@ def test_open_document(repeats):
         "content.xml": f'<table:table table:name="S">{rows}</table:table>',
     }
     assert pairs(zipped("book.ods", members)) == [("a", "3")]
+
+
+def test_a_formula_without_a_result_is_named(caplog):
+    rows = [["instruction", "input", "output"], ["Join", '=CONCATENATE("1","2")', "12"], ["Add", "=1+1", "2"]]
+    assert pairs(workbook(rows=rows)) == [("Join", "12"), ("Add", "2")]
+    assert "book.xlsx has formulas without a saved result (2, the first in B2)" in caplog.text
