@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 
 from dstrain.data.example import Example
-from dstrain.data.tally import Tally
+from dstrain.data.tally import SAMPLES, Tally
 from dstrain.data.tokenizer import Tokenizer
 from dstrain.data.tokens import Role, Tokens
 
@@ -40,7 +40,7 @@ def count_lost_text(
         if left_out and (found := find_left_out(text)):
             tally.add(UNKNOWN, row.origin, _shown(text, *found.span()))
         elif unknown is not None and any(_has_unknown(tokens, unknown) for tokens in own):
-            is_sample = UNKNOWN not in tally.counts  # finding the place means tokenising again
+            is_sample = tally.counts.get(UNKNOWN, 0) < SAMPLES  # finding the place means tokenising again
             tally.add(UNKNOWN, row.origin, _first_unknown(tokenizer, text, unknown) if is_sample else "")
         response = row.response or ""
         if not has_breaks and "\n" in response and (found := _INNER_BREAK.search(response)):

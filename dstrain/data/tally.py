@@ -28,7 +28,7 @@ CORRECTED = {
 }
 """For a reason that is counted now, what release 0.1 did wrong with such rows."""
 
-_SAMPLES = 3
+SAMPLES = 3
 
 
 def short_origin(origin: str) -> str:
@@ -56,11 +56,11 @@ class Tally(BaseModel):
     def add(self, reason: str, origin: str, detail: str = "") -> None:
         """Count the row at `origin` under `reason`. A sample of it also shows `detail`."""
         self.counts[reason] = self.counts.get(reason, 0) + 1
-        if len(samples := self.samples.setdefault(reason, [])) < _SAMPLES:
+        if len(samples := self.samples.setdefault(reason, [])) < SAMPLES:
             samples.append(short_origin(origin) + (f": {detail}" if detail else ""))
 
     def absorb(self, other: "Tally") -> None:
         """Add another tally's counts and samples to this one."""
         for reason, count in other.counts.items():
             self.counts[reason] = self.counts.get(reason, 0) + count
-            self.samples[reason] = [*self.samples.get(reason, []), *other.samples.get(reason, [])][:_SAMPLES]
+            self.samples[reason] = [*self.samples.get(reason, []), *other.samples.get(reason, [])][:SAMPLES]

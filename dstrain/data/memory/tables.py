@@ -109,7 +109,7 @@ def _as_given(value: Any, feature: Any, in_list: bool = False) -> Any:
         return {key: _as_given(item, (feature or {}).get(key), in_list) for key, item in kept.items()}
     if isinstance(value, list) and is_instance(feature, "datasets", *_LIST_FEATURES):
         return [_as_given(item, feature.feature, True) for item in value]
-    if isinstance(value, list | np.ndarray) and feature is None and getattr(value, "ndim", 1):
+    if feature is None and (isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim)):
         return [_as_given(item, None, True) for item in value]
     if type(value) is int and is_instance(feature, "datasets", "ClassLabel"):
         return feature.names[value] if 0 <= value < len(feature.names) else None
