@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING
 
 from dstrain.config.loading import ConfigSource, Overrides
 from dstrain.config.schema import Config
-from dstrain.data.memory.files import RowFiles
-from dstrain.data.memory.sources import ConfigWithRows
 from dstrain.distributed.identity import is_main_process, launched_identity
 from dstrain.distributed.launch import reporting_errors_once, run_job
 from dstrain.distributed.worker import Job
@@ -16,6 +14,7 @@ from dstrain.errors import UserError
 from dstrain.storage.atomic import wait_for_path
 
 if TYPE_CHECKING:
+    from dstrain.data.memory.files import RowFiles
     from dstrain.distributed.ranks import Ranks
 
 ROWS_FOLDER = "rows"
@@ -33,11 +32,14 @@ def open_config(
             token cache it is still there for a queued job or a resume. Otherwise they end with the block.
         on_ranks: Whether, under a launcher, every rank makes this call.
     """
+    from dstrain.data.memory.files import RowFiles  # they import NumPy
+    from dstrain.data.memory.sources import ConfigWithRows
+
+    writes = not (keep and on_ranks) or is_main_process()
     with ExitStack() as stack:
         with reporting_errors_once() if on_ranks else nullcontext():
             given = ConfigWithRows(config, overrides)
             folder = Path(given.config.output, ROWS_FOLDER) if keep else None
-            writes = not (keep and on_ranks) or is_main_process()
             files = stack.enter_context(RowFiles(folder, keep=keep, writes=writes))
             loaded = given.written(files)
         if on_ranks:
@@ -45,7 +47,7 @@ def open_config(
         yield loaded
 
 
-def check_ranks_agree(files: RowFiles) -> None:
+def check_ranks_agree(files: "RowFiles") -> None:
     """Under a launcher, end the job unless all ranks hold the same rows, and can see their files."""
     if files.paths and launched_identity():
         run_job(Job(f"{__name__}:_compare", {"paths": list(map(str, files.paths))}))

@@ -11,7 +11,7 @@ from tests.data.samples import Letters, corpora, numbered, write
 def record():
     corpus, _ = corpora("set")
     return RunRecord.model_construct(
-        config={"data": {"train": "set"}},
+        config={"data": {"train": "set", "order": "shuffled"}},
         steps=1,
         batch_size=1,
         max_length=512,

@@ -108,6 +108,7 @@ def test_a_kill_loses_one_shard(monkeypatch, caplog):
     dying = Noted(act=lambda prompts: "q1500" in prompts and os.kill(os.getpid(), signal.SIGKILL))
     assert run(lambda: corpora("rows.jsonl", layout=dying, workers=1)) == [-signal.SIGKILL]
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+    caplog.clear()
     with caplog.at_level("INFO", "dstrain"):
         corpora("rows.jsonl", layout=Noted(), workers=1)
     assert entry_files() == expected
