@@ -9,7 +9,10 @@ from dstrain.config.loading import dump_config
 from dstrain.data import corpus
 from dstrain.data.cache import store
 from dstrain.data.portion import Portion
+from dstrain.distributed.launch import run_job
+from dstrain.distributed.worker import Job
 from dstrain.errors import UserError
+from dstrain.preflight.preparation import prepare_on_rank
 from dstrain.training.spec import build_run_spec
 from tests import tiny
 from tests.data.samples import spelt, zero
@@ -62,3 +65,19 @@ def test_ranks_prepare_the_tokens_of_one_process(make_config, tmp_path):
         for ranks in (None, 2)
     )
     assert (len(shared.spec.train), shared.spec.train.fingerprint) == (500, alone.spec.train.fingerprint)
+
+
+def prepare_as_if_large(ranks, config):
+    store.VERIFIED_BYTES = 0
+    prepare_on_rank(ranks, config)
+
+
+def test_ranks_mend_damage_that_a_start_does_not_read(make_config, tmp_path):
+    config = make_config(tmp_path / "run", f"data.cache_dir={tmp_path}/cache")
+    prepare(config)
+    [ids] = tmp_path.glob("cache/tokens/*/ids.bin")
+    sound = ids.read_bytes()
+    zero(ids, 8, 64)
+    assert ids.read_bytes() != sound
+    run_job(Job(f"{__name__}:prepare_as_if_large", {"config": config.model_dump(mode="json")}), 2)
+    assert ids.read_bytes() == sound
