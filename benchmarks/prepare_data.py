@@ -7,7 +7,8 @@ and its workers together, of the pages that no file backs, with shared pages cou
 /proc, so this needs Linux.
 
 The kill is a SIGKILL to the command and its workers, once half of the tokenising time has passed. The
-repeated work is the CPU time of both starts, less one start-up, over that of an unbroken command.
+repeated work is what both starts do beyond an unbroken command. It is given in parts that were begun, which
+is exact, and in CPU time without the start-ups, which is as noisy as the machine.
 """
 
 import argparse
@@ -27,12 +28,14 @@ from typing import NamedTuple
 import psutil
 
 SAMPLE_SECONDS = 0.25
+DRAFTS = "cache/parts/*/.*-*-*.*.partial"  # each try at a part has a folder with a new name
 
 
 class Usage(NamedTuple):
     seconds: float
     cpu_seconds: float
     peak_gb: float
+    parts_begun: int
 
 
 def write_rows(path: Path, count: int, pairs: list[dict[str, str]]) -> None:
@@ -46,6 +49,7 @@ def write_rows(path: Path, count: int, pairs: list[dict[str, str]]) -> None:
 
 def prepare(config: Path, kill_after: float = float("inf")) -> Usage:
     """Measure one whole command, start-up included."""
+    left_over, drafts = set(config.parent.glob(DRAFTS)), set()
     start, peak, cpu_seconds = time.perf_counter(), 0, {}
     process = psutil.Popen([sys.executable, "-m", "dstrain", "prepare", str(config)], stdout=sys.stderr)
     while process.poll() is None:
@@ -58,11 +62,13 @@ def prepare(config: Path, kill_after: float = float("inf")) -> Usage:
                 if is_killed:
                     member.kill()
         peak = max(peak, anonymous)
+        with contextlib.suppress(FileNotFoundError):
+            drafts.update(config.parent.glob(DRAFTS))
         with contextlib.suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
             process.wait(SAMPLE_SECONDS)
     if process.returncode and time.perf_counter() - start < kill_after:
         sys.exit(process.returncode)
-    return Usage(time.perf_counter() - start, sum(cpu_seconds.values()), peak / 1e9)
+    return Usage(time.perf_counter() - start, sum(cpu_seconds.values()), peak / 1e9, len(drafts - left_over))
 
 
 def manifest(cache: Path) -> str:
@@ -98,7 +104,9 @@ def measure(folder: Path, rows: int, arguments: argparse.Namespace) -> dict[str,
         result |= {
             "killed_after_s": round(killed.seconds, 1),
             "resumed_s": round(resumed.seconds, 1),
-            "repeated_share": round(both / work - 1, 3),
+            "parts": cold.parts_begun,
+            "repeated_parts": killed.parts_begun + resumed.parts_begun - cold.parts_begun,
+            "repeated_cpu_share": round(both / work - 1, 3),
             "same_tokens": manifest(cache) == unbroken,
         }
     print(json.dumps(result), file=sys.stderr)
