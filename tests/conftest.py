@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from contextlib import nullcontext
@@ -48,6 +49,13 @@ def _launches(pytestconfig):
     launches = nullcontext if torch.cuda.is_available() else forked_ranks  # CUDA does not survive a fork
     with without_ranks() if pytestconfig.option.quick else launches():
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_garbage_collections():
+    """DeepSpeed collects garbage for each engine, which takes half a second if it walks all the imports."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -7,22 +7,23 @@ import multiprocessing
 import os
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection
+from pathlib import Path
 from unittest import mock
 
 from dstrain.distributed import local
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_PRELOADED = ["dstrain.training.trainer", "transformers.modeling_utils", "peft", "deepspeed"]
 _READ_AT_IMPORT = {
     "DS_ACCELERATOR": "cpu",
     "OMP_NUM_THREADS": "1",  # a pool of threads would not survive the fork
+    "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]),
     "TORCH_CPP_LOG_LEVEL": "ERROR",
     "TRANSFORMERS_VERBOSITY": "error",
 }
 
 
 def forked_ranks():
-    _CONTEXT.set_forkserver_preload(_PRELOADED)
+    _CONTEXT.set_forkserver_preload(["tests.preloaded"])
     return mock.patch.object(local, "_start", ForkedRank)
 
 
