@@ -73,7 +73,7 @@ class EntryBuilder:
     def tokenise(self, shard: Shard, shard_reader: ShardReader) -> bool:
         """Tokenise a shard, unless that is done. Returns False if another process is at work on it."""
         with self._unless_published(), self._locked(shard, wait=False) as is_free:
-            if is_free and not (self.is_published or is_published(self._drafts / shard.name)):
+            if is_free and not (is_published(self._drafts / shard.name) or self.is_published):
                 self._write(shard, shard_reader, self._languages, self._drafts / shard.name)
         return is_free
 
@@ -109,7 +109,7 @@ class EntryBuilder:
 
     def _intact(self, shard: Shard, shard_reader: ShardReader, languages: tuple[str, ...], at: Path) -> Entry:
         with self._locked(shard, wait=True):
-            if (entry := open_entry(at, verify_bytes=math.inf)) is None:
+            if (entry := open_entry(at, verify_bytes=math.inf)) is None and not self.is_published:
                 self._write(shard, shard_reader, languages, at)
         return Entry(at) if entry is None else entry
 

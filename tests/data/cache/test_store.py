@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from dstrain.data.cache import key, store
+from dstrain.data.cache import build, key, store
 from dstrain.errors import DstrainError, UserError
 from tests.data.samples import Letters, corpora, numbered, spelt, write
 
@@ -103,6 +103,21 @@ def test_jobs_that_share_no_lock_both_finish_with_one_entry(monkeypatch):
     both_building = fork.Barrier(2, timeout=60)
     assert exit_codes([in_process(Watched(act=both_building.wait)) for _ in range(2)]) == [0, 0]
     assert (len(builders()), len(entries())) == (2, 1)
+
+
+def test_a_job_that_is_overtaken_while_it_joins_tokenises_nothing_again(monkeypatch):
+    open_entry = build.open_entry
+
+    def overtaken(shard, **options):
+        monkeypatch.setattr(build, "open_entry", open_entry)
+        assert exit_codes([in_process(Watched())]) == [0]
+        shard.parent.mkdir()  # as while the other job is still deleting the shards
+        return open_entry(shard, **options)
+
+    monkeypatch.setattr(fcntl, "lockf", lambda *_: None)  # locks that other nodes do not see
+    monkeypatch.setattr(build, "open_entry", overtaken)
+    assert spelt(corpora("rows.jsonl", layout=Watched())[0])[-1] == "^q2|a2$"
+    assert (len(builders()), len(entries()), list(Path("cache/parts").iterdir())) == (1, 1, [])
 
 
 def test_a_killed_builder_leaves_nothing_in_the_way():
