@@ -65,13 +65,14 @@ def generate(
 
 
 def _row_to_answer(item: Any) -> Mapping[str, Any]:
-    if is_empty_row(plain_row(prompt_row(item))):  # the reader would skip it, and shift the later answers
+    row = prompt_row(item)
+    if is_empty_row(plain_row(row)):  # the reader would skip it, and shift the later answers
         raise BadRow("the prompt is empty.")
     if isinstance(item, str) and item.endswith(DATA_SUFFIXES) and os.path.isfile(item):  # noqa: PTH113
         raise BadRow(
             f"'{item}' is a file, but the texts in a list are prompts. For several files, use a glob."
         )
-    return prompt_row(item)
+    return row
 
 
 @checked

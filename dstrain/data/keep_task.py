@@ -16,6 +16,7 @@ import numpy as np
 from dstrain.data.checks import UnfitRow
 from dstrain.data.example import Cut, Example
 from dstrain.data.truncated import Truncated
+from dstrain.data.turns import with_context
 
 LayOut = Callable[[Example], Truncated]
 
@@ -155,12 +156,11 @@ def _prompt_ranks(example: Example, fitted: Truncated, lay_out: LayOut, cuttable
 
 def _stubs(example: Example, role: str, stand_in: Callable[[str], str]) -> Iterator[Example]:
     """For each turn of `role`, yield the example with a stand-in for that turn's text."""
-    prompt = len(example.history)
     for place, turn in enumerate(example.context):
         if turn.role == role:
             turns = example.context
             turns[place] = turn.changed(content=stand_in(turn.content))
-            yield replace(example, history=tuple(turns[:prompt]), tool_turns=tuple(turns[prompt + 1 :]))
+            yield with_context(example, turns)
 
 
 def _first_word(text: str) -> str:

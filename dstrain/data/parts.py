@@ -76,10 +76,6 @@ class LocalPart:
             self.name += f" ({members[0]})" if len(members) == 1 else f" ({len(members)} files, {digest})"
 
     def blocks(self, interpreter: Interpreter) -> Iterator[Block]:
-        def warn(warning: str) -> None:
-            if warning not in interpreter.warnings:
-                interpreter.warnings.append(warning)
-
         source = self._source
         with ExitStack() as stack:
             archives = {file: stack.enter_context(open_zip(file)) for file in set(self.files) if is_zip(file)}
@@ -90,7 +86,7 @@ class LocalPart:
                     yield from read_aligned(file, next(files))
                 else:
                     yield from read_file(
-                        file, source, interpreter.is_known, not interpreter.need_response, warn
+                        file, source, interpreter.is_known, not interpreter.need_response, interpreter.warn
                     )
 
 

@@ -1,10 +1,11 @@
 """Split a conversation into examples that end with its earlier assistant turns."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from dstrain.data.example import Example
+from dstrain.data.message import Message
 
 
 def turns(conversation: Example) -> Iterator[Example]:
@@ -55,8 +56,13 @@ def scoring_from(conversation: Example, first: int) -> Example:
         turn.changed(weight=0.0) if turn.role == "assistant" and place < first else turn
         for place, turn in enumerate(conversation.context)
     ]
+    return with_context(conversation, messages)
+
+
+def with_context(conversation: Example, context: Sequence[Message]) -> Example:
+    """Return the conversation with the turns around its prompt taken from a changed copy of `context`."""
     prompt = len(conversation.history)
-    return replace(conversation, history=tuple(messages[:prompt]), tool_turns=tuple(messages[prompt + 1 :]))
+    return replace(conversation, history=tuple(context[:prompt]), tool_turns=tuple(context[prompt + 1 :]))
 
 
 def last_turn_only(conversation: Example) -> Example:

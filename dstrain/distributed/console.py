@@ -27,11 +27,11 @@ def show_messages(level: int = logging.INFO, write: Callable[[str], object] | No
 
 
 @contextmanager
-def without_messages() -> Iterator[None]:
-    """Drop dstrain's log messages during the block."""
-    logger = logging.getLogger("dstrain")
+def without_messages(package: str = "dstrain") -> Iterator[None]:
+    """Drop a package's notes and warnings during the block."""
+    logger = logging.getLogger(package)
     level = logger.level
-    logger.setLevel(logging.CRITICAL)
+    logger.setLevel(logging.ERROR)
     try:
         yield
     finally:

@@ -1,7 +1,6 @@
 """Synthetic data, tokenizer and weights, which cost a job the same memory and time as its real ones."""
 
 import json
-import logging
 import math
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 from dstrain import recipes
 from dstrain.config.data import DataConfig
 from dstrain.config.schema import Config, ModelConfig
+from dstrain.distributed.console import without_messages
 from dstrain.errors import UserError
 from dstrain.models.hf.architecture import load_architecture
 from dstrain.models.hf.hub import resolve_base_model
@@ -84,7 +84,7 @@ def synthetic_spec(config: Config, lengths: SyntheticLengths, whole_steps: bool)
                 # These may name categories of the real data, and a token of the real tokenizer.
                 "method": config.method.parse(config.method.model_dump(exclude={"meta_test", "mask_token"})),
             }
-            with _silenced("dstrain.data"):
+            with without_messages("dstrain.data"):
                 spec = build_run_spec(config.model_copy(update=changes))
             yield spec
         except UserError as error:
@@ -145,14 +145,3 @@ def _write_rows(path: Path, words: list[str], count: int, prompt: int, response:
             texts = [" ".join(draw.choice(words, length)) for length in (prompt, response)]
             row = {"prompt": texts[0], "response": texts[1], "task": str(number % _TASKS)}
             print(json.dumps(row), file=file)
-
-
-@contextmanager
-def _silenced(name: str) -> Iterator[None]:
-    logger = logging.getLogger(name)
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

@@ -12,15 +12,8 @@ from typing import Any, Self
 import numpy as np
 import xxhash
 
-from dstrain.data.cache.arrays import (
-    Damaged,
-    StoredArray,
-    damaged,
-    json_with_checksum,
-    read_json,
-    writing_array,
-)
-from dstrain.data.cache.entry import MANIFEST, is_published
+from dstrain.data.cache.arrays import Damaged, StoredArray, json_with_checksum, writing_array
+from dstrain.data.cache.entry import MANIFEST, is_published, read_manifest
 from dstrain.data.cache.publishing import publish, writing_cache
 from dstrain.data.cache.sharing import locked
 from dstrain.storage.atomic import drafting
@@ -49,7 +42,7 @@ class Derived:
         """Return the JSON value that `compute` gives. `name` says in a few words what it is."""
         folder = self._folder(name, lambda draft: compute())
         try:
-            return compute() if folder is None else _manifest(folder)
+            return compute() if folder is None else read_manifest(folder)
         except Damaged:
             if folder is None or is_published(folder):
                 raise
@@ -73,7 +66,7 @@ class Derived:
         if (folder := self._folder(name, write)) is None:
             return [np.concatenate([np.empty(0, kind), *map(np.copy, blocks)]) for blocks in compute()]
         try:
-            ends = _manifest(folder)
+            ends = read_manifest(folder)
             whole = StoredArray(folder / "numbers.bin", kind, ends[-1])
             if whole.nbytes <= VERIFIED_BYTES:
                 whole.verify()
@@ -102,9 +95,3 @@ class Derived:
                     (draft / MANIFEST).write_text(json_with_checksum(write(draft)))
                     publish(draft, folder, durable=True)
         return folder
-
-
-def _manifest(folder: Path) -> Any:
-    if (value := read_json(folder / MANIFEST)) is None:
-        raise damaged(folder / MANIFEST, "is missing, or fails its checksum")
-    return value

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
@@ -67,9 +68,7 @@ class Entry:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder = folder.absolute()
-        if (manifest := read_json(folder / MANIFEST)) is None:
-            raise damaged(folder / MANIFEST, "is missing, or fails its checksum")
-        self.manifest = Manifest.model_validate(manifest)
+        self.manifest = Manifest.model_validate(read_manifest(folder))
         self._is_verified = False
         self.arrays = {
             name: StoredArray(folder / f"{name}.bin", dtype, self.manifest.sizes[name])
@@ -141,6 +140,13 @@ class Entry:
 def _groups(rising: np.ndarray, span: int) -> Iterator[np.ndarray]:
     """Split sorted numbers into groups that each lie within `span`."""
     return filter(len, np.split(rising, np.flatnonzero(np.diff(rising // span)) + 1))
+
+
+def read_manifest(folder: Path) -> Any:
+    """Return the JSON value in the manifest of a folder of the cache, or raise `Damaged`."""
+    if (value := read_json(folder / MANIFEST)) is None:
+        raise damaged(folder / MANIFEST, "is missing, or fails its checksum")
+    return value
 
 
 def is_published(folder: Path) -> bool:

@@ -12,8 +12,7 @@ from dstrain.data.cache.arrays import ArrayWriter, json_with_checksum, writing_a
 from dstrain.data.cache.batch import Batch
 from dstrain.data.cache.entry import ARRAYS, INDEX, MANIFEST, Entry, Manifest
 from dstrain.data.example import TaskCard
-
-_MOST_LAYOUTS = 8
+from dstrain.data.rows.interpreter import MOST_LAYOUTS
 
 
 class EntryWriter:
@@ -62,7 +61,7 @@ class EntryWriter:
 
     def add_notes(self, layouts: Sequence[str], warnings: Sequence[str]) -> None:
         """Record how rows were read, unless that is known already."""
-        self.manifest.layouts = list(dict.fromkeys([*self.manifest.layouts, *layouts]))[:_MOST_LAYOUTS]
+        self.manifest.layouts = list(dict.fromkeys([*self.manifest.layouts, *layouts]))[:MOST_LAYOUTS]
         self.manifest.warnings = list(dict.fromkeys([*self.manifest.warnings, *warnings]))
 
     def complete_manifest(self) -> None:

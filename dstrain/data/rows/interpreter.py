@@ -30,7 +30,7 @@ from dstrain.data.text import NOT_TAKEN
 Row = dict[str, Any]
 Passages = tuple[tuple[int, int], ...]
 
-_MOST_LAYOUTS = 8
+MOST_LAYOUTS = 8
 _READERS: dict[str, Callable[[Any, str], Any]] = {
     "system": as_text,
     "history": as_messages,
@@ -139,17 +139,18 @@ class Interpreter:
     def _messages(self, value: Any, column: str) -> list[Message]:
         messages = as_messages(value := structured(value), column)
         unused = sorted({key for turn in value or () for key in unused_keys(turn)})
-        if unused and len(self.layouts) < _MOST_LAYOUTS:
+        if unused and len(self.layouts) < MOST_LAYOUTS:
             self.layouts[f"turns of {column} (not used: {ascii(', '.join(unused)[:200])[1:-1]})"] = None
         return messages
 
     def _tools(self, row: Row, fields: Fields) -> tuple[str, ...]:
         if self._source.columns.tools or not chat_columns.lists_other_tools(row, fields):
             return chat_columns.tools_of(row, fields)
-        self._warn(f"'{fields.optional['tools']}' holds no JSON schemas, so it is not used.")
+        self.warn(f"'{fields.optional['tools']}' holds no JSON schemas, so it is not used.")
         return ()
 
-    def _warn(self, warning: str) -> None:
+    def warn(self, warning: str) -> None:
+        """Note a warning for the user, unless it is noted already."""
         if warning not in self.warnings:
             self.warnings.append(warning)
 
@@ -157,7 +158,7 @@ class Interpreter:
         """Return the reason why none of the row is to be learnt, if there is one."""
         verdict = chat_columns.is_rejected(row, fields, turns[-1], named=bool(self._source.columns.label))
         if verdict is None:
-            self._warn(chat_columns.DOUBTFUL_LABEL)
+            self.warn(chat_columns.DOUBTFUL_LABEL)
         if verdict:
             return reasons.REJECTED
         return None if any(turn.weight for turn in turns if turn.role == "assistant") else reasons.NO_WEIGHT
@@ -183,9 +184,9 @@ class Interpreter:
         fields = recognise(keys, self._source, given, self.need_response)
         if fields.text and not self._takes_text:
             raise Unrecognised(NOT_TAKEN)
-        if len(self.layouts) < _MOST_LAYOUTS:
+        if len(self.layouts) < MOST_LAYOUTS:
             if fields.warning:
-                self._warn(fields.warning)
+                self.warn(fields.warning)
             self.layouts[fields.description] = None
         return fields
 
@@ -244,7 +245,7 @@ class Interpreter:
             value = [value]
         if is_conversation(value):
             return self._messages(value, column), ()
-        response, listed = read_response(value, column, references, self._source, self._warn)
+        response, listed = read_response(value, column, references, self._source, self.warn)
         if response is None and self.need_response:
             self._required(row, column)
             raise BadRow(f"'{column}' lists no answer.")
