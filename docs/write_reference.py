@@ -37,8 +37,8 @@ The tests run every example, with tiny models. The examples assume `import dstra
 # Each entry is `module:name`, relative to dstrain. A class may list the only methods to show, after a colon.
 SECTIONS = {
     "Training": """
-        api.train:train api.status:status api.export:export api.report:report api.preview:preview
-        api.prepare:prepare
+        api.train:train api.sweep:sweep api.status:status api.export:export api.report:report
+        api.preview:preview api.prepare:prepare
     """,
     "Generating and evaluating": """
         api.load:load inference.model:Model:generate,infill api.generate:generate api.generate:generate_one
@@ -53,7 +53,8 @@ SECTIONS = {
         api.plan:plan api.bench:bench api.submit:submit api.submit:submit_command api.doctor:doctor
     """,
     "Results": """
-        training.outcome:Outcome experts.outcome:LibraryOutcome api.status:Status api.status:CheckpointStatus
+        training.outcome:Outcome experts.outcome:LibraryOutcome runs.status:Status runs.status:CheckpointStatus
+        studies.sweep_status:SweepStatus studies.sweep_status:RunState
         preflight.preview:Preview api.prepare:Prepared experts.library:Expert planning.result:Plan
         api.submit:Submission preflight.diagnosis:Diagnosis preflight.diagnosis:Finding
     """,

@@ -26,11 +26,12 @@ if TYPE_CHECKING:
     from dstrain.api.plan import plan
     from dstrain.api.report import report
     from dstrain.api.status import status
+    from dstrain.api.sweep import sweep
     from dstrain.api.train import train, train_experts
 
 __all__ = [
     "DstrainError", "UserError", "add_expert", "bench", "evaluate", "export", "generate", "load", "merge",
-    "plan", "report", "route", "status", "train", "train_experts",
+    "plan", "report", "route", "status", "sweep", "train", "train_experts",
 ]  # fmt: skip
 
 __version__ = "0.2.0.dev0"

@@ -1,21 +1,22 @@
 """Queue a run, or any other command, on Slurm."""
 
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dstrain.config.arguments import checked
+from dstrain.config.arguments import check_at_least, checked
 from dstrain.config.experts import ExpertsConfig
 from dstrain.config.loading import ConfigSource, Overrides, dump_config
 from dstrain.config.schema import Config
 from dstrain.errors import UserError
 from dstrain.preflight.inputs import open_config
-from dstrain.scheduler.arrays import is_too_large, largest_array
+from dstrain.scheduler.arrays import largest_array, submit_within_limits
 from dstrain.scheduler.checks import check_request
-from dstrain.scheduler.sbatch import BatchJob, require_sbatch, submit_job
+from dstrain.scheduler.sbatch import BatchJob, require_sbatch
 from dstrain.scheduler.site import Site
+from dstrain.studies.sweep_folder import add_runs, sweep_at
+from dstrain.studies.sweep_grid import PlannedRun, Vary, plan_runs
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +26,13 @@ class Submission:
     """A Slurm job that was queued, or after a dry run only its script."""
 
     script: str
-    """The sbatch script. It is empty if a library already has all its experts, so that nothing was queued."""
+    """The sbatch script. It is empty if a library or a sweep has nothing left to queue."""
     job_id: str | None = None
     """Slurm's job id, or None if nothing was queued."""
     log: Path | None = None
     """The job's log file, or None if nothing was queued."""
+    further_job_ids: tuple[str, ...] = ()
+    """The ids of a sweep's other job arrays, if it has more runs than Slurm allows in one."""
 
 
 @checked
@@ -43,11 +46,14 @@ def submit(
     dry_run: bool = False,
     experts: bool = False,
     max_parallel: int | None = None,
+    vary: Vary = (),
+    seeds: int | None = None,
 ) -> Submission:
     """Queue a training run on Slurm. The job saves before each time limit, and requeues itself.
 
     The job gets a copy of the config, so later edits to the file do not affect it. A config with an `experts`
-    section becomes a job array, with a task for each unfinished expert, or as many as Slurm allows.
+    section becomes a job array, with a task for each unfinished expert, or as many as Slurm allows. With
+    `vary` or `seeds` it is a sweep, with a task for each run that is not finished, running or queued.
 
     Args:
         config: A YAML file, a bundled recipe's name, or a dict of the same settings.
@@ -60,7 +66,9 @@ def submit(
             Turn it off if the model or the data does not exist yet.
         dry_run: Return the script, and queue nothing. This needs no Slurm.
         experts: Train a library of experts even though the config has no `experts` section.
-        max_parallel: For a library, the most experts that train at once.
+        max_parallel: The most experts of a library, or runs of a sweep, that train at once.
+        vary: The values of each key of a sweep, as for `dstrain.sweep`.
+        seeds: The number of runs of each combination.
 
     Returns:
         A `Submission`, with the script, the job's id and its log file.
@@ -73,6 +81,17 @@ def submit(
         True
     """
     with open_config(config, overrides, keep=True) as loaded:
+        if vary or seeds is not None:
+            check_at_least(1, seeds=seeds)
+            base = (
+                loaded.model_copy(update={"experts": loaded.experts or ExpertsConfig()})
+                if experts
+                else loaded
+            )
+            planned, path = plan_runs(base, vary, seeds or 1), Path(base.anchored().output)
+            job = BatchJob(site, path.name, _log_folder(site, path / "slurm"), ("sweep-task",), config="")
+            job = replace(job, max_parallel=max_parallel, is_sweep=True)
+            return _submit_sweep(path, planned, job, accept_changes, check, dry_run)
         return _submit_run(loaded.anchored(), site, accept_changes, check, dry_run, experts, max_parallel)
 
 
@@ -101,12 +120,31 @@ def _submit_run(
         job = replace(job, experts=len(names), max_parallel=max_parallel, planned_host_bytes=host_bytes)
         job = replace(job, array=min(len(names), largest_array()))
     elif max_parallel:
-        raise UserError("--max-parallel is for the job array of a config with an `experts` section.")
+        raise UserError("--max-parallel is for the job array of a sweep, or of a config with `experts`.")
     elif check:
         from dstrain.preflight.submission import check_run  # it imports PyTorch
 
         job = replace(job, planned_host_bytes=check_run(frozen, site, accept_changes, fetch=not dry_run))
     return _hand_over(job, dry_run)
+
+
+def _submit_sweep(
+    path: Path, planned: list[PlannedRun], job: BatchJob, accept_changes: bool, check: bool, dry_run: bool
+) -> Submission:
+    from dstrain.studies.sweep_array import array_for, queue_arrays, runs_to_queue
+
+    check_request(job)
+    if not dry_run:
+        require_sbatch()
+    pending, host_bytes = runs_to_queue(sweep_at(path), planned, job.site, accept_changes, check, dry_run)
+    if not pending:
+        return Submission(script="")
+    job = replace(job, planned_host_bytes=host_bytes)
+    if dry_run:
+        return _hand_over(array_for(job, path, pending, accept_changes), dry_run)
+    sweep = add_runs(path, [run for run, _ in planned])
+    (first, job_id), *others = queue_arrays(job, sweep, pending, accept_changes)
+    return Submission(first.script(), job_id, first.log(job_id), tuple(other for _, other in others))
 
 
 @checked
@@ -154,28 +192,10 @@ def _hand_over(job: BatchJob, dry_run: bool) -> Submission:
     if dry_run:
         log.info(f"Nothing was queued. To pass this script to sbatch yourself, first create {job.folder}.")
         return Submission(job.script())
-    queued, job_id = _submit_within_limits(job)
-    if job.planned_mem and not queued.planned_mem:
-        log.warning(
-            f"Slurm refused --mem={job.planned_mem}, which the plan asks for, so the job has the cluster's "
-            "default. If that is less, the job may be killed: use more nodes, or pass --mem."
-        )
+    queued, job_id = submit_within_limits(job)
     if (tasks := queued.array or 1) < queued.experts:
         log.info(f"Slurm takes no larger array, so the {queued.experts} experts share {tasks} of its tasks.")
     return Submission(queued.script(), job_id, queued.log(job_id))
-
-
-def _submit_within_limits(job: BatchJob) -> tuple[BatchJob, str]:
-    """Submit `job`, with less while Slurm refuses what dstrain chose. Returns it as queued, and its id."""
-    try:
-        return job, submit_job(job)
-    except UserError as refusal:
-        # Some clusters do not count memory, or give it out by the GPU, and refuse any request for it.
-        if job.planned_mem and re.search(r"(?i)\bmem|node configuration", str(refusal)):
-            return _submit_within_limits(replace(job, planned_host_bytes=None))
-        if job.array and is_too_large(str(refusal)):
-            return _submit_within_limits(replace(job, array=job.array // 2))
-        raise
 
 
 def _pending_experts(

@@ -24,6 +24,7 @@ from dstrain.cli.recipes import recipes
 from dstrain.cli.report import report
 from dstrain.cli.status import status
 from dstrain.cli.submit import SubmitCommand, submit
+from dstrain.cli.sweep import sweep, sweep_task
 from dstrain.cli.train import train
 from dstrain.distributed.console import show_messages
 from dstrain.distributed.identity import without_launcher_arguments
@@ -37,9 +38,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-_TRAINING = (train, preview, prepare, plan, bench, submit, status, report)
+_TRAINING = (train, sweep, preview, prepare, plan, bench, submit, status, report)
 for command in (*_TRAINING, export, generate, chat, evaluate, recipes, doctor):
     app.command(cls=SubmitCommand if command is submit else None)(command)
+app.command(hidden=True)(sweep_task)
 app.add_typer(experts, name="experts")
 
 

@@ -11,6 +11,13 @@ ConfigArgument = Annotated[str, Argument(metavar="CONFIG", help="A YAML file, or
 Overrides = Annotated[
     list[str] | None, Argument(metavar="[section.key=value]...", help="Settings to change. Values are YAML.")
 ]
+Vary = Annotated[
+    list[str] | None,
+    Option("--vary", metavar="KEY=A,B", help="A setting of a sweep, and its values. Can be repeated."),
+]
+Seeds = Annotated[
+    int | None, Option(min=1, help="Runs of each combination, with seeds from train.seed on.  [default: 1]")
+]
 RunArgument = Annotated[str, Argument(metavar="RUN", help="A run folder.")]
 MODEL_HELP = "An exported folder, a run folder, a library of experts or a Hub name."
 Ranks = Annotated[int | None, Option(help="Local processes to start.  [default: one per GPU, else 1]")]

@@ -1,6 +1,7 @@
 """The `dstrain status` command."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
@@ -10,23 +11,42 @@ import typer
 from dstrain.cli import options
 
 if TYPE_CHECKING:
-    from dstrain.api.status import Status
+    from dstrain.runs.status import Status
+    from dstrain.studies.sweep_status import SweepStatus
 
 
 def status(
-    run: options.RunArgument,
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or a sweep's.")],
     verify: Annotated[
         bool, typer.Option("--verify", help="Compare every checkpoint with its checksums.")
     ] = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Show a run's progress and checkpoints. Exits with 1 if a checkpoint is damaged."""
+    """Show a run's progress and checkpoints, or a sweep's runs. Exits with 1 if a checkpoint is damaged."""
     from dstrain.api.status import status
+    from dstrain.studies.sweep_status import SweepStatus
 
     found = status(run, verify=verify)
-    print(json.dumps(asdict(found)) if as_json else "\n".join(_lines(found, verify)))
-    if any(checkpoint.damage for checkpoint in found.checkpoints):
+    if isinstance(found, SweepStatus):
+        lines, is_damaged = sweep_lines(found), any(run.damaged for run in found.runs)
+    else:
+        lines, is_damaged = _lines(found, verify), any(checkpoint.damage for checkpoint in found.checkpoints)
+    print(json.dumps(asdict(found)) if as_json else "\n".join(lines))
+    if is_damaged:
         raise typer.Exit(1)
+
+
+def sweep_lines(sweep: "SweepStatus") -> Iterator[str]:
+    counts = Counter(run.state for run in sweep.runs)
+    yield f"{sweep.output}: " + ", ".join(f"{count} {state}" for state, count in counts.items())
+    width = max((len(run.name) for run in sweep.runs), default=0)
+    for run in sorted(sweep.runs, key=lambda run: (run.name.rpartition("/")[0], run.seed)):
+        facts = [run.state + (f" at step {run.step}" + f" of {run.steps}" * bool(run.steps)) * bool(run.step)]
+        facts += [f"job {run.job}"] if run.job and run.state != "finished" else []
+        facts += [f"step {step} is DAMAGED" for step in run.damaged]
+        yield f"  {run.name:<{width}}  {', '.join(facts)}"
+        if run.error:
+            yield f"    {run.error.splitlines()[-1 if 'Traceback' in run.error else 0]}"
 
 
 def _lines(found: "Status", verified: bool) -> Iterator[str]:

@@ -65,8 +65,10 @@ def submit(
         int | None, Option(min=0, help="Requeues in a row after a lost rank or node.  [default: 3]")
     ] = None,
     max_parallel: Annotated[
-        int | None, Option(min=1, help="For a library: the most experts in training at once.")
+        int | None, Option(min=1, help="The most experts of a library, or runs of a sweep, at once.")
     ] = None,
+    vary: options.Vary = None,
+    seeds: options.Seeds = None,
     site: Annotated[
         str | None,
         Option(
@@ -79,7 +81,7 @@ def submit(
     ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the script, and queue nothing.")] = False,
 ) -> None:
-    """Queue a run on Slurm. It saves before each time limit, and requeues itself until it has finished."""
+    """Queue a run or a sweep on Slurm. A run saves before each time limit, and requeues itself to go on."""
     from dstrain.api.submit import submit, submit_command
     from dstrain.scheduler.site import Site, load_site
 
@@ -94,7 +96,9 @@ def submit(
         raise UserError(
             "The job array numbers its tasks, so leave --index and --stride out. To choose, set experts.only."
         )
-    if command[:1] == ["train"] or trains_experts:
+    if command[:1] == ["sweep"]:
+        vary, seeds = [*(vary or ()), *(parsed["vary"] or ())], parsed["seeds"] or seeds or 1
+    if command[:1] in (["train"], ["sweep"]) or trains_experts:
         words = [parsed["config"], *(parsed["overrides"] or ())]
         accept_changes = accept_changes or parsed["accept_changes"]
     if words:
@@ -107,15 +111,28 @@ def submit(
             dry_run=dry_run,
             experts=trains_experts,
             max_parallel=max_parallel,
+            vary=vary or (),
+            seeds=seeds,
         )
+    elif vary or seeds:
+        raise UserError("--vary and --seeds make a sweep of training runs, so they need a CONFIG.")
     else:
         submission = submit_command(command, site=settings, on_ranks="ranks" in parsed, dry_run=dry_run)
     if not submission.script:
-        print("The library has all of its experts, so nothing was queued.")
+        done = (
+            "Each run is finished, running or queued"
+            if vary or seeds
+            else "The library has all of its experts"
+        )
+        print(f"{done}, so nothing was queued.")
     elif dry_run:
         print(submission.script.rstrip())
     else:
         print(f"Submitted job {submission.job_id}\nLog: {submission.log}")
+        if submission.further_job_ids:
+            print(
+                f"Slurm allows no larger array, so the rest are jobs {', '.join(submission.further_job_ids)}"
+            )
 
 
 def _parse(parent: Any, words: list[str]) -> dict[str, Any]:

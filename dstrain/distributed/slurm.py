@@ -98,6 +98,11 @@ def job_state(job: str) -> JobState:
     return JobState(state, preempted_at[:1].isdigit(), reason == "TimeLimit")
 
 
+def queued_jobs() -> set[str]:
+    """Return the ids of the jobs that wait or run, with an array's tasks as `ARRAY_TASK`."""
+    return set(run_command("squeue", "--noheader", "--all", "--array", "--format=%i", seconds=30).split())
+
+
 def run_command(*command: str, environment: dict[str, str] | None = None, seconds: int = 120) -> str:
     """Run a Slurm program, and return its output. Raises `DstrainError` if it fails or exceeds `seconds`."""
     if environment is None:

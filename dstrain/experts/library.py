@@ -24,7 +24,7 @@ from safetensors.numpy import load_file, save
 from dstrain.config.experts import LIBRARY_MARKER
 from dstrain.config.loading import read_yaml
 from dstrain.errors import DstrainError, UserError, did_you_mean, explaining_os_error, first_line
-from dstrain.runs.folder import RunFolder
+from dstrain.runs.folder import SWEEP_MARKER, RunFolder
 from dstrain.runs.lock import live_holder
 from dstrain.storage import atomic
 
@@ -152,7 +152,7 @@ class Library:
 
     def check_place(self) -> None:
         """Refuse to make a library of a folder that holds something else."""
-        names = ("run.json", "config.json", "adapter_config.json", "experts", "runs")
+        names = ("run.json", SWEEP_MARKER, "config.json", "adapter_config.json", "experts", "runs")
         taken = next((name for name in names if (self.path / name).exists()), None)
         if taken and not self.exists():  # in this order, since another writer may be creating it
             raise UserError(f"{self.path} is not a library, but has a {taken}. Choose another folder.")

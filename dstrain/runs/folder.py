@@ -15,6 +15,8 @@ from dstrain.runs.jsonl import truncate_after
 from dstrain.storage import atomic
 
 FORMAT_VERSION = 1
+SWEEP_MARKER = "sweep.json"
+"""The list of runs, whose presence makes a folder a sweep."""
 
 
 def _entry(name: str) -> Any:
@@ -71,6 +73,8 @@ class RunFolder:
         """Refuse a folder that cannot be written, or another folder whose files a run would overwrite."""
         ours = self.config, self.metrics, self.samples, self.architecture, self.checkpoints, self.model
         with self._explaining():
+            if (self.path / SWEEP_MARKER).exists():
+                raise UserError(f"{self.path} holds a sweep. Use `dstrain sweep`, or choose another output.")
             if not self.is_run() and (taken := next((path for path in ours if path.exists()), None)):
                 raise UserError(
                     f"{self.path} is not a dstrain run, but has a {taken.name}. Choose another output."
@@ -115,6 +119,8 @@ def open_run(path: str | Path) -> RunFolder:
             f"{path} is a library of experts. Their run folders are in its runs/, and their finished models "
             "in its experts/."
         )
+    if (folder.path / SWEEP_MARKER).is_file():
+        raise UserError(f"{path} is a sweep. Name one of the runs in it, which `dstrain status` lists.")
     raise UserError(
         f"{path} is not a run folder. Give the `output` of a training config.{similar_path(path)}"
     )

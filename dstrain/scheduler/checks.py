@@ -18,6 +18,8 @@ def check_request(job: BatchJob, is_library: bool = False) -> None:
     own = option_values(job.site.sbatch)
     if is_library and "--array" in own:
         raise UserError("submit sizes a library's array itself. Use experts.only, or --max-parallel.")
+    if job.is_sweep and "--array" in own:
+        raise UserError("submit sizes a sweep's array itself. To limit it, use --max-parallel.")
     _check_gpus(job.site)
     _check_export(job.site)
     if job.resumes and "--no-requeue" in own:

@@ -44,6 +44,8 @@ class BatchJob:
     """The estimated host memory that each node needs. A cluster's default allocation is often less."""
     experts: int = 0
     """The number of experts to train. If the array has fewer tasks, each trains several."""
+    is_sweep: bool = False
+    """Whether `config` has a line for each task, which gets that line in place of --index."""
 
     def __post_init__(self) -> None:
         for path in map(str, (self.folder, Path.cwd())):
@@ -133,10 +135,11 @@ class BatchJob:
         """Return the script's lines that write the embedded config to `<job id>.yaml` at each start."""
         if self.config is None:
             return []
+        copy = 'sed -n "$((${SLURM_ARRAY_TASK_ID:-0} + 1))p"' if self.is_sweep else "cat"
         return [
             "# Slurm keeps this script, so every start of the job gets the config as it was submitted.",
             f'config={shlex.quote(str(self.folder))}/"$SLURM_JOB_ID.yaml"',
-            "cat >\"$config\" <<'END_OF_CONFIG'",  # no line of a YAML mapping is a bare word
+            f"{copy} >\"$config\" <<'END_OF_CONFIG'",  # no line of a YAML mapping is a bare word
             self.config.rstrip("\n"),
             "END_OF_CONFIG",
         ]
@@ -153,7 +156,7 @@ class BatchJob:
         srun = ["srun", f"--cpus-per-task={self.site.cpus}", "--kill-on-bad-exit=1", "--export=ALL"]
         srun += [f"--wait={_STRAGGLER_SECONDS}"] if self.config else []
         program = self.site.program or shlex.join([sys.executable, "-m", "dstrain"])
-        rest = ' --index "$SLURM_ARRAY_TASK_ID"' if self.array else ""
+        rest = ' --index "$SLURM_ARRAY_TASK_ID"' if self.array and not self.is_sweep else ""
         rest += f" --stride {self.array}" if self.array and self.array < self.experts else ""
         rest += ' "$config"' if self.config else ""
         return f"{shlex.join([*srun, *self.site.srun])} \\\n    {program} {shlex.join(self.arguments)}{rest}"
