@@ -98,9 +98,10 @@ def job_state(job: str) -> JobState:
     return JobState(state, preempted_at[:1].isdigit(), reason == "TimeLimit")
 
 
-def queued_jobs() -> set[str]:
-    """Return the ids of the jobs that wait or run, with an array's tasks as `ARRAY_TASK`."""
-    return set(run_command("squeue", "--noheader", "--all", "--array", "--format=%i", seconds=30).split())
+def queued_jobs() -> dict[str, str]:
+    """Return the state of each job that waits or runs, by its id. An array's tasks are `ARRAY_TASK`."""
+    answer = run_command("squeue", "--noheader", "--all", "--array", "--format=%i %T", seconds=30)
+    return dict(re.findall(r"(?m)^(\S+) (\S+)$", answer))
 
 
 def run_command(*command: str, environment: dict[str, str] | None = None, seconds: int = 120) -> str:

@@ -28,7 +28,7 @@ def runs_to_queue(
     """Return the runs that need a job, and with `check` the most host memory that a node needs for any."""
     if not check:
         unclaimed = unclaimed_runs(sweep, planned)
-        pending = [each for each in unclaimed if run_state(sweep, each.run, ()).state != "finished"]
+        pending = [each for each in unclaimed if run_state(sweep, each.run, {}).state != "finished"]
         if finished := len(unclaimed) - len(pending):
             log.warning(f"--no-check leaves the {finished} finished runs as they are, even if out of date.")
         return pending, None

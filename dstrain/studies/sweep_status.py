@@ -1,7 +1,7 @@
 """Tell how far each run of a sweep has come, from its folder, its latest attempt and Slurm's queue."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,24 +61,24 @@ def sweep_status(sweep: SweepFolder, verify: bool = False) -> SweepStatus:
     return SweepStatus(str(sweep.path), [run_state(sweep, run, queue, verify) for run in sweep.runs])
 
 
-def slurm_queue(sweep: SweepFolder) -> set[str]:
-    """Return the jobs in Slurm's queue. Slurm is asked only if it has been given an unfinished run."""
+def slurm_queue(sweep: SweepFolder) -> dict[str, str]:
+    """Return the states of Slurm's jobs. Slurm is asked only if it has been given an unfinished run."""
     if not any(attempt.job and not attempt.finished for attempt in map(sweep.attempt, sweep.runs)):
-        return set()
+        return {}
     try:
         return slurm.queued_jobs()
     except DstrainError as error:
         log.warning(f"Slurm does not say which runs are queued ({error}), so they count as stopped.")
-        return set()
+        return {}
 
 
-def run_state(sweep: SweepFolder, run: SweepRun, queue: Collection[str], verify: bool = False) -> RunState:
+def run_state(sweep: SweepFolder, run: SweepRun, queue: Mapping[str, str], verify: bool = False) -> RunState:
     folder, attempt = RunFolder(sweep.folder(run)), sweep.attempt(run)
     status = read_status(folder, verify) if folder.is_run() else None
     if any(map(live_holder, [folder.locks, *folder.path.glob("runs/*/locks")])):  # a library's are below
         state = "running"
-    elif attempt.job in queue and not attempt.finished:
-        state = "queued"
+    elif attempt.job and attempt.job in queue and not attempt.finished:
+        state = "running" if queue[attempt.job] == "RUNNING" else "queued"
     elif status.state == "finished" if status else attempt.finished and folder.path.exists():
         state = "finished"
     elif attempt.error:

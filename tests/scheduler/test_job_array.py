@@ -1,5 +1,6 @@
-"""A library of experts, filled by a job array on a real Slurm."""
+"""Libraries of experts and sweeps, as job arrays on a real Slurm."""
 
+import json
 import re
 from pathlib import Path
 
@@ -9,9 +10,10 @@ from dstrain.config.loading import dump_config
 from dstrain.experts.library import open_library
 from tests import tiny
 from tests.cluster import faults
+from tests.cluster.faulty_methods import METHOD
 from tests.cluster.processes import errors, losses, wait_for
 from tests.experts.samples import TASKS, fill_here, library_config, rows_of
-from tests.launching import DSTRAIN
+from tests.launching import DSTRAIN, train_here
 
 
 def test_three_experts_share_the_largest_array_of_two_tasks_and_one_is_requeued(slurm, lm, embedder):
@@ -40,3 +42,38 @@ def test_three_experts_share_the_largest_array_of_two_tasks_and_one_is_requeued(
     assert [expert.name for expert in library.experts()] == sorted(TASKS)
     for name in TASKS:
         assert losses(library.run(name).path) == pytest.approx(losses(unbroken.run(name).path), rel=1e-4)
+
+
+def test_two_commands_take_a_sweep_through_a_kill_and_a_cancelled_task_to_a_table(slurm, make_config, pairs):
+    settings = [f"data.valid={pairs / 'valid.jsonl'}", "validation.samples=0", "checkpoint.every_steps=1"]
+    Path("config.yaml").write_text(dump_config(make_config("sweep", METHOD, *settings)))
+    command = [*DSTRAIN, "submit", "config.yaml", "--vary", "train.lr=1e-2,1e-3", "--seeds", "3"]
+    command += ["--gpus-per-node", "0", "--time", "60"]
+    kill, pause = (faults.plan(3, action, 0)["TEST_FAULT"] for action in ("SIGKILL", "pause"))
+    first_two = f"""
+        if [[ ! $SLURM_RESTART_COUNT ]] && mkdir "task $SLURM_ARRAY_TASK_ID" 2>/dev/null; then
+            faults=('{kill}' '{pause}'); export TEST_FAULT=${{faults[SLURM_ARRAY_TASK_ID]}}
+        fi"""
+    Path("faults.sh").write_text(first_two)
+    printed = slurm.ask(*command, "--setup", ". ./faults.sh", "--max-parallel", "2")
+    first, *others = re.findall(r"(?:jobs?|,) (\d+)", printed)
+    assert len(others) == 2  # this cluster's arrays have two tasks
+
+    def states():
+        return [run["state"] for run in json.loads(slurm.ask(*DSTRAIN, "status", "sweep", "--json"))["runs"]]
+
+    wait_for(lambda: Path("paused").exists() or slurm.is_over(f"{first}_1"))
+    assert states()[1:] == ["running", *["queued"] * 4]
+    assert "nothing was queued" in slurm.ask(*command, "--no-check")
+    slurm.ask("scancel", f"{first}_1")
+    assert [slurm.ending(f"{first}_0")[key] for key in ("JobState", "Restarts")] == ["COMPLETED", "1"]
+    for job in others:
+        assert [slurm.ending(f"{job}_{task}")["JobState"] for task in (0, 1)] == ["COMPLETED"] * 2
+    assert states() == ["finished", "stopped", *["finished"] * 4]
+
+    again = re.match(r"Submitted job (\d+)", slurm.ask(*command))[1]
+    assert slurm.ending(f"{again}_0")["JobState"] == "COMPLETED"
+    assert "Continuing from step" in Path(f"sweep/slurm/{again}_0.log").read_text()
+    for rate in (0.01, 0.001):
+        train_here(make_config(f"alone-{rate}", f"train.lr={rate}"))
+        assert losses(f"sweep/train.lr={rate}/seed-0") == pytest.approx(losses(f"alone-{rate}"), rel=1e-5)
