@@ -133,10 +133,10 @@ def files_fingerprint(paths: Iterable[Path]) -> str:
 
 
 def start_fingerprint(folder: Path, step: int | None) -> str | None:
-    """Hash the lines of `starts.jsonl` up to `step`. Training that step again adds one."""
+    """Hash the lines of `starts.jsonl` before `step`. Training that step again adds or changes one."""
     if step is None:
         return None
-    return _digest([start for start in records(RunFolder(folder).starts) if start["step"] <= step])
+    return _digest([start for start in records(RunFolder(folder).starts) if start["step"] < step])
 
 
 def _was_pruned(run: RunFolder, evaluation: Evaluation) -> bool:
