@@ -12,6 +12,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SerializerFunctionWrapHandler,
+    ValidationInfo,
     field_validator,
     model_serializer,
     model_validator,
@@ -190,8 +191,23 @@ class CheckpointConfig(Settings):
     """How many of the latest checkpoints are kept."""
     keep_every: PositiveInt | None = None
     """Also save and keep every step that is a multiple of this."""
-    keep_best: bool = False
-    """Also save and keep the step with the lowest validation loss."""
+    best_metric: str | None = None
+    """The name in `metrics.jsonl` that picks the best step, such as `valid_bleu`. It implies `keep_best`."""
+    best_mode: Literal["min", "max"] | None = None
+    """Whether the lowest or the highest `best_metric` is the best. By default its name decides."""
+    keep_best: bool = Field(False, validate_default=True)
+    """Also save and keep the best step: by `best_metric`, or else by the validation loss."""
+
+    @field_validator("keep_best")
+    @classmethod
+    def _implied_by_metric(cls, keep_best: bool, info: ValidationInfo) -> bool:
+        return keep_best or info.data.get("best_metric") is not None
+
+    @model_validator(mode="after")
+    def _mode_needs_metric(self) -> Self:
+        if self.best_mode and self.best_metric is None:
+            raise ValueError("best_mode is the direction of best_metric, which is not set.")
+        return self
 
 
 class LoggingConfig(Settings):
@@ -232,7 +248,7 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _best_needs_validation(self) -> Self:
-        if self.checkpoint.keep_best and not self.data.validates:
+        if self.checkpoint.keep_best and self.checkpoint.best_metric is None and not self.data.validates:
             raise ValueError("checkpoint.keep_best goes by the validation loss, so it needs data.valid.")
         return self
 

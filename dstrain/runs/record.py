@@ -1,13 +1,17 @@
 """Record a run's settings in each checkpoint, and detect the changes that would make a resume another run."""
 
+import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, Field, field_validator
-from torch import Tensor
 
 from dstrain.config.schema import CheckpointConfig
 from dstrain.errors import UserError
+from dstrain.evaluation.direction import lower_is_better
+
+if TYPE_CHECKING:  # `status` reads records, and starts without torch
+    from torch import Tensor
 
 _FREE_TO_CHANGE = (
     "output",
@@ -47,6 +51,7 @@ _POSSIBLE_FAULTS = (
 _FIRST_RULES = {"truncation": "prompt_start", "order": "shuffled"}
 """The rules of a run that began before the `data` section had keys for them."""
 
+VALID_LOSS = "valid_loss"
 KEPT_IDS = "kept_ids"
 """The name, among a checkpoint's extras, of the token ids that `model.trim_vocab` kept. Empty without it."""
 METHOD_STATE = "method/"
@@ -75,6 +80,10 @@ class RunRecord(BaseModel):
     """The validation loss at the checkpoint's step, if that step was validated."""
     best_valid_loss: float | None = None
     """The lowest validation loss so far, which is tracked only with `checkpoint.keep_best`."""
+    score: float | None = None
+    """The value of `checkpoint.best_metric` at the checkpoint's step, if that step was compared by it."""
+    score_basis: dict[str, Any] = {}
+    """All that this value depends on, besides the weights."""
     corrections: list[str] = Field([], exclude=True)
     """What release 0.1 may have got wrong in the training tokens. It is not stored."""
 
@@ -87,6 +96,22 @@ class RunRecord(BaseModel):
     def keeping(self) -> CheckpointConfig:
         """The config's `checkpoint` section."""
         return CheckpointConfig.model_construct(**self.config["checkpoint"])
+
+    @property
+    def best_metric(self) -> str:
+        """The name of the metric that picks the best checkpoint."""
+        return self.keeping.best_metric or VALID_LOSS
+
+    @property
+    def best_metric_value(self) -> float | None:
+        """The value of `best_metric` at the checkpoint's step, if it was measured and is finite."""
+        return self.valid_loss if self.best_metric == VALID_LOSS else self.score
+
+    @property
+    def minimises(self) -> bool:
+        """Whether the lowest `best_metric` is the best."""
+        mode = self.keeping.best_mode
+        return mode == "min" if mode else lower_is_better(self.best_metric)
 
     @property
     def scoring(self) -> dict[str, Any]:
@@ -129,9 +154,20 @@ class RunRecord(BaseModel):
 
     def validates_like(self, saved: "RunRecord") -> bool:
         """Whether the two records' validation losses can be compared."""
-        ours, theirs = self.scoring, saved.scoring
-        is_scored_alike = all(ours[key] == theirs[key] for key in ours.keys() & theirs.keys())
-        return is_scored_alike and self.valid_data == saved.valid_data
+        return _agree(self.scoring, saved.scoring) and self.valid_data == saved.valid_data
+
+    def scores_like(self, saved: "RunRecord") -> bool:
+        """Whether `saved` measures this record's `best_metric`, and in the same way."""
+        if self.best_metric == VALID_LOSS:
+            return self.validates_like(saved)
+        return self.best_metric == saved.best_metric and _agree(self.score_basis, saved.score_basis)
+
+    def cost_of(self, saved: "RunRecord") -> float:
+        """Rank `saved` by this record's `best_metric`: lowest is best, and infinite if it has no such score."""
+        value = saved.valid_loss if self.best_metric == VALID_LOSS else saved.score
+        if value is None or not self.scores_like(saved):
+            return math.inf
+        return value if self.minimises else -value
 
     def _corrections_since(self, saved: "RunRecord") -> list[str]:
         """Say what was wrong with the tokens of a run from before conversations kept their meaning."""
@@ -158,7 +194,7 @@ def data_rules(data: Mapping[str, Any]) -> dict[str, Any]:
     return {key: data.get(key) or first for key, first in _FIRST_RULES.items()}
 
 
-def method_state(extras: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def method_state(extras: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
     """Pick the method's tensors out of a checkpoint's extras, under the names that the method gave them."""
     return {name.removeprefix(METHOD_STATE): extras[name] for name in extras if name.startswith(METHOD_STATE)}
 
@@ -170,6 +206,11 @@ def changes_error(changes: list[str], output: str) -> UserError:
         f"{output} holds a run that differs from this one:{listed}\n"
         "Choose another output for a new run, or pass --accept-changes to continue with the changes."
     )
+
+
+def _agree(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
+    """Compare the keys that both have. Another was added by a release whose default changes nothing."""
+    return all(ours[key] == theirs[key] for key in ours.keys() & theirs.keys())
 
 
 def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

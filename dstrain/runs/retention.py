@@ -3,6 +3,7 @@
 Every decision is made from the checkpoints on the disk, so that none outlives what it rests on.
 """
 
+import math
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
@@ -34,10 +35,21 @@ def latest_record(folder: RunFolder) -> RunRecord | None:
     return None
 
 
+def best_step(folder: RunFolder) -> int | None:
+    """Return the step of the best checkpoint on the disk, or None if none has a score. This needs no lock.
+
+    It goes by `checkpoint.best_metric`, or else by the validation loss. If the run changed how it scores, the
+    latest settings that have scored a checkpoint decide.
+    """
+    records = saved_records(folder)
+    steps = (_best(folder, records, asker) for asker in reversed(records.values()))
+    return next(filter(None, steps), None)
+
+
 def best_loss(folder: RunFolder, current: RunRecord) -> float | None:
     """Return the loss that a step must beat to be the best: that of a checkpoint which is still there."""
     records = saved_records(folder)
-    return next((records[step].valid_loss for step in _best(folder, records, current)), None)
+    return next((records[step].valid_loss for step in _kept_best(folder, records, current)), None)
 
 
 def is_pinned(folder: RunFolder, step: int) -> bool:
@@ -52,8 +64,8 @@ def pin_if_no_longer_asked_for(folder: RunFolder, current: RunRecord) -> None:
         earlier = records[latest]
         seen = {step: saved for step, saved in records.items() if step <= latest}
         steps = _multiples(seen, earlier) - _multiples(seen, current)
-        if not (current.keeping.keep_best and current.validates_like(earlier)):
-            steps |= _best(folder, seen, earlier)
+        if not (current.keeping.keep_best and _ranks_alike(current, earlier)):
+            steps |= _kept_best(folder, seen, earlier)
         for step in steps:
             (folder.checkpoint(step) / PIN).touch()
 
@@ -65,14 +77,21 @@ def prune(folder: RunFolder, current: RunRecord) -> None:
     """
     records = saved_records(folder)
     kept = {*list(records)[-current.keeping.keep :], *_multiples(records, current)}
-    for step in records.keys() - kept - _best(folder, records, current):
+    for step in records.keys() - kept - _kept_best(folder, records, current):
         if not is_pinned(folder, step):
             atomic.discard(folder.checkpoint(step))
 
 
 def _settings_of(record: RunRecord) -> str:
     """Name all that decides which checkpoints last."""
-    return repr((record.keeping.keep_every, record.keeping.keep_best, record.valid_data, record.scoring))
+    keeping = record.keeping.keep_every, record.keeping.keep_best, record.best_metric, record.minimises
+    return repr((*keeping, record.valid_data, record.scoring, record.score_basis))
+
+
+def _ranks_alike(one: RunRecord, other: RunRecord) -> bool:
+    return (
+        one.best_metric == other.best_metric and one.minimises == other.minimises and one.scores_like(other)
+    )
 
 
 def _multiples(steps: Collection[int], asker: RunRecord) -> set[int]:
@@ -80,12 +99,14 @@ def _multiples(steps: Collection[int], asker: RunRecord) -> set[int]:
     return {step for step in steps if every and step % every == 0}
 
 
-def _best(folder: RunFolder, records: Records, asker: RunRecord) -> set[int]:
+def _kept_best(folder: RunFolder, records: Records, asker: RunRecord) -> set[int]:
     """Return the step that the `keep_best` of `asker` keeps, if there is one."""
-    scored = sorted(
-        (saved.valid_loss, step)
-        for step, saved in records.items()
-        if asker.keeping.keep_best and saved.valid_loss is not None and asker.validates_like(saved)
-    )
-    whole = (step for _, step in scored if not find_damage(folder.checkpoint(step), checksums=False))
-    return next(({step} for step in whole), set())
+    step = _best(folder, records, asker) if asker.keeping.keep_best else None
+    return set() if step is None else {step}
+
+
+def _best(folder: RunFolder, records: Records, asker: RunRecord) -> int | None:
+    """Return the best whole checkpoint by the metric of `asker`, the earliest in a tie."""
+    ranked = sorted((asker.cost_of(saved), step) for step, saved in records.items())
+    scored = (step for cost, step in ranked if cost < math.inf)
+    return next((step for step in scored if not find_damage(folder.checkpoint(step), checksums=False)), None)
