@@ -13,7 +13,7 @@ from dstrain.evaluation.answers import Answer, required_fields
 from dstrain.evaluation.functions import Metrics, split_metrics
 from dstrain.evaluation.saved_answers import SavedAnswers
 from dstrain.evaluation.settings import EvaluationSettings
-from dstrain.evaluation.summary import summarise
+from dstrain.evaluation.summary import resample_count, summarise
 from dstrain.preflight.inputs import check_ranks_agree
 
 if TYPE_CHECKING:  # scoring a file needs no PyTorch
@@ -45,20 +45,23 @@ def evaluate(
         ranks: The number of local processes, each with a full copy of the model. By default one for each GPU.
             A single rank, or a loaded model, runs in this process. Under a launcher, leave it out.
         **options: The fields of `EvaluationSettings` (`limit`, `templates`, `shots`, `shots_from`,
-            `shot_seed`, `instructions`, `per_task`, `per_category`, `all_experts`, `output`) and of
-            `Inference` (`decoding`, `precision`, `batch_tokens`, `keep_steps`, `draws`, `route`, `queries`,
-            `expert`).
+            `shot_seed`, `instructions`, `per_task`, `per_category`, `all_experts`, `bootstrap`, `output`,
+            `reuse`) and of `Inference` (`checkpoint`, `decoding`, `precision`, `batch_tokens`, `keep_steps`,
+            `draws`, `route`, `queries`, `expert`).
 
     Returns:
         The scores, keyed by metric. `elbo` adds `elbo_stderr`. `per_task` adds `tasks` and `task_mean`, and
         `per_category` adds `categories` and `category_mean`. Several `templates` add `templates` and
         `spread`. `all_experts` adds `experts`, `routes`, `retrieved`, `best_single`, `best_expert` and
-        `oracle`. If rows were too long for the model, `truncated` counts them. Under a launcher, ranks other
-        than 0 get an empty dict.
+        `oracle`. `bootstrap` adds `intervals`. If rows were too long for the model, `truncated` counts them.
+        With `checkpoint="all"`, `checkpoints` has such a dict for each step, and `skipped` says why any is
+        missing. Under a launcher, ranks other than 0 get an empty dict.
 
     Example:
         >>> dstrain.evaluate("runs/de-en", "test.jsonl", ["exact_match"], decoding={"steps": 4}, limit=200)
         {'exact_match': 100.0}
+        >>> dstrain.evaluate("runs/de-en", "test.jsonl", ["exact_match"], bootstrap=True, reuse=True)
+        {'exact_match': 100.0, 'intervals': {'exact_match': [100.0, 100.0]}}
         >>> def words(predictions, references):
         ...     return sum(len(text.split()) for text in predictions) / len(predictions)
         >>> dstrain.evaluate("runs/de-en", [{"prompt": "rot oder blau", "response": "red or blue"}], [words])
@@ -68,22 +71,25 @@ def evaluate(
         with reporting_errors_once():
             names, functions = split_metrics(metrics)
             required_fields(names)
-            from dstrain.inference.evaluation import evaluate_rows
-            from dstrain.inference.function_scores import with_function_scores
-            from dstrain.inference.replicas import Inference, Loaded, run_on_replicas
+            from dstrain.inference.evaluation import evaluate_rows, final_scores, reused_result
+            from dstrain.inference.replicas import Inference, Loaded, run_on_replicas, starts_ranks
 
             model = as_type(model, str | Path | Loaded, "model")
+            model = model if isinstance(model, Loaded) else str(model)
             given = Inference.model_fields.keys() & options.keys()
             inference = Inference.parse({key: options.pop(key) for key in given})
             if not isinstance(shots := options.get("shots_from"), str | Path | None):
                 options["shots_from"] = source_of(shots, "shots_from", files)
             options |= {"data": source_of(data, "data", files), "has_functions": bool(functions)}
             settings = EvaluationSettings.parse({"metrics": names, **options})
+        result = None
         if not isinstance(model, Loaded):
             check_ranks_agree(files)
+            if settings.reuse and starts_ranks(ranks):
+                result = reused_result(model, inference, settings)
         arguments = {"values": settings.model_dump(mode="json")}
-        scores = run_on_replicas(evaluate_rows, arguments, model, inference, ranks)
-    return with_function_scores(scores, functions, settings)
+        result = result or run_on_replicas(evaluate_rows, arguments, model, inference, ranks)
+    return final_scores(result, model, inference, settings, functions) if result else {}
 
 
 @checked
@@ -94,6 +100,7 @@ def evaluate_predictions(
     limit: int | None = None,
     per_task: bool = False,
     per_category: bool = False,
+    bootstrap: bool | int = False,
 ) -> dict[str, Any]:
     """Score saved predictions, without loading a model.
 
@@ -105,6 +112,7 @@ def evaluate_predictions(
         limit: Score only this many rows, from the start.
         per_task: Add each task's scores as `tasks`, and their mean as `task_mean`.
         per_category: Add each category's scores as `categories`, and their mean as `category_mean`.
+        bootstrap: Add 95% `intervals`, from this many resamples of the rows. True means 1,000.
 
     Returns:
         The scores, keyed by metric.
@@ -118,6 +126,7 @@ def evaluate_predictions(
     names, functions = split_metrics(metrics)
     required_fields([*names, *functions])
     check_at_least(1, limit=limit)
+    resamples = resample_count(bootstrap)
     with RowFiles() as files:
         source = source_of(predictions, "predictions", files)
         if (newer := SavedAnswers.beside(Path(source.path).expanduser())).exist():
@@ -127,4 +136,4 @@ def evaluate_predictions(
             )
         examples = list(read_examples(source))[:limit]
         rows = [(Answer.from_row(example, [*names, *functions]), example) for example in examples]
-        return summarise([*names, *functions], rows, per_task, per_category)
+        return summarise([*names, *functions], rows, per_task, per_category, resamples)

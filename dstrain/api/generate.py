@@ -42,8 +42,8 @@ def generate(
         output: A JSON Lines file to write the returned rows to.
         ranks: The number of local processes, each with a full copy of the model. By default one for each GPU.
             A single rank, or a loaded model, runs in this process. Under a launcher, leave it out.
-        **inference: The fields of `Inference`: `decoding`, `precision`, `batch_tokens`, `keep_steps`, and for
-            a library `route`, `queries` and `expert`.
+        **inference: The fields of `Inference`: `checkpoint`, `decoding`, `precision`, `batch_tokens`,
+            `keep_steps`, and for a library `route`, `queries` and `expert`.
 
     Returns:
         The rows in the input's order, each with its own fields and a `prediction`. A library adds the
@@ -83,8 +83,8 @@ def generate_one(model: str | Path | Loaded, prompt: str, **inference: Any) -> d
         model: An exported folder, an adapter, a run folder, a library of experts, a Hub name, or a model from
             `dstrain.load`.
         prompt: The text to respond to.
-        **inference: The fields of `Inference`: `decoding`, `precision`, `batch_tokens`, `keep_steps`, and for
-            a library `route`, `queries` and `expert`.
+        **inference: The fields of `Inference`: `checkpoint`, `decoding`, `precision`, `batch_tokens`,
+            `keep_steps`, and for a library `route`, `queries` and `expert`.
 
     Returns:
         A dict with the `prediction`, the text after each denoising step as `steps` (empty without
@@ -110,7 +110,7 @@ def infill_one(model: str | Path | Loaded, parts: Sequence[str | int], **inferen
         model: A diffusion model: an exported folder, an adapter, a run folder, a Hub name, or a model from
             `dstrain.load`.
         parts: The given texts, and each gap's number of tokens.
-        **inference: The fields of `Inference`: `decoding`, `precision` and `batch_tokens`.
+        **inference: The fields of `Inference`: `checkpoint`, `decoding`, `precision` and `batch_tokens`.
 
     Returns:
         The whole text.

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from dstrain.config.arguments import checked
+from dstrain.inference.checkpoints import as_choice
 from dstrain.inference.experts import Experts
 from dstrain.inference.model import Model, placement
 from dstrain.inference.replicas import load_model
@@ -12,13 +13,17 @@ from dstrain.inference.replicas import load_model
 
 @checked
 def load(
-    model: str | Path, *, device: str | int | torch.device | None = None, precision: str = "auto"
+    model: str | Path,
+    *,
+    checkpoint: int | str | None = None,
+    device: str | int | torch.device | None = None,
+    precision: str = "auto",
 ) -> Model | Experts:
     """Load a model, or a library of experts, into this process for inference.
 
     Args:
-        model: An exported folder, an adapter, a run folder (for its latest weights), a library of experts or
-            a Hub name.
+        model: An exported folder, an adapter, a run folder, a library of experts or a Hub name.
+        checkpoint: For a run folder: a step, or `best`. By default the latest checkpoint.
         device: Where to put the weights. By default `cuda` if there is a GPU, else `cpu`.
         precision: `bf16`, `fp32`, or `auto`, which is bf16 on a GPU that supports it and fp32 elsewhere.
 
@@ -30,4 +35,4 @@ def load(
         >>> model.generate("rot oder blau")
         'red or blue'
     """
-    return load_model(model, *placement(device, precision))
+    return load_model(model, *placement(device, precision), checkpoint=as_choice(checkpoint))

@@ -36,6 +36,10 @@ def evaluate(
     ] = None,
     per_task: Annotated[bool, Option("--per-task", help="Add each task's scores, and their mean.")] = False,
     per_category: Annotated[bool, Option("--per-category", help="Add each category's scores.")] = False,
+    bootstrap: Annotated[bool, Option("--bootstrap", help="Add a 95% interval for each score.")] = False,
+    resamples: Annotated[
+        int | None, Option(min=1, help="Resamples of the rows. It implies --bootstrap.  [default: 1000]")
+    ] = None,
     instructions: Annotated[
         list[str] | None, Option("--instructions", metavar="KEY=VALUE", help=_INSTRUCTIONS_HELP)
     ] = None,
@@ -49,6 +53,9 @@ def evaluate(
     all_experts: Annotated[
         bool, Option("--all-experts", help="A library: also score every expert on every task.")
     ] = False,
+    reuse: Annotated[
+        bool, Option("--reuse", help="Print the kept scores, if this evaluation has been run before.")
+    ] = False,
     ranks: options.Ranks = None,
     *,
     inference: dict[str, Any],
@@ -59,8 +66,9 @@ def evaluate(
 
     names = [name.strip().lower() for name in metrics.split(",")]
     for_a_model = [model, data, templates, instructions, shots, shots_from, output, all_experts, draws]
-    for_a_model += [inference["decoding"], inference["expert"]]
+    for_a_model += [inference["decoding"], inference["expert"], inference["checkpoint"], reuse]
     scoring: dict[str, Any] = {"limit": limit, "per_task": per_task, "per_category": per_category}
+    scoring["bootstrap"] = resamples or bootstrap
     inference |= {"draws": draws} if draws else {}
     if model and data and not predictions:
         scores = evaluate(
@@ -74,6 +82,7 @@ def evaluate(
             shot_seed=shot_seed,
             output=output,
             all_experts=all_experts,
+            reuse=reuse,
             ranks=ranks,
             **scoring,
             **inference,

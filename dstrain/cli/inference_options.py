@@ -11,7 +11,9 @@ from dstrain.config.experts import QUERIES
 
 Command = Callable[..., None]
 
+_CHECKPOINT_HELP = "A run: a step, best, or for evaluate all.  [default: the latest]"
 _ROUTING = {
+    "checkpoint": (Annotated[str | None, Option(metavar="STEP", help=_CHECKPOINT_HELP)], None),
     "route": (Annotated[str, Option(help="A library: retrieve an expert by task, or by row.")], "task"),
     "queries": (Annotated[int, Option(min=1, help="A library: how many of a task's rows vote.")], QUERIES),
     "expert": (Annotated[str | None, Option(help="A library: skip retrieval, and use this expert.")], None),
@@ -49,7 +51,7 @@ def with_inference_options(routing: bool = True) -> Callable[[Command], Command]
     """Return a decorator that gives a command the precision, batch size and decoding options.
 
     The options replace the command's `inference` parameter, through which it receives them as one dict.
-    `routing` adds the options that choose among a library's experts.
+    `routing` adds the options that choose among a run's checkpoints, or a library's experts.
     """
     shared = _RUNNING | (_ROUTING if routing else {})
     decoding = {name: (_optional(name, *entry), None) for name, entry in _DECODING.items()}

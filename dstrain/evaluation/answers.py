@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from statistics import fmean
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, ValidationError
@@ -12,6 +11,7 @@ from dstrain.data.example import Example
 from dstrain.errors import UserError
 from dstrain.evaluation import metrics
 from dstrain.evaluation.functions import MetricFunction, merged
+from dstrain.evaluation.statistics import Statistics, percentage
 
 Likelihood = tuple[FiniteFloat, NonNegativeInt]
 """A text's summed log-probability, and the number of tokens in that sum."""
@@ -71,6 +71,9 @@ class Answer(BaseModel):
         return scores.index(max(scores))
 
 
+Row = tuple[Answer, Example]
+
+
 def right_choices(example: Example) -> list[int]:
     """Return the indices of the example's choices that are right. Raises `UserError` if there is none."""
     if not example.choices:
@@ -86,19 +89,17 @@ def right_choices(example: Example) -> list[int]:
     )
 
 
-def _accuracy(answers: Sequence[Answer], examples: Sequence[Example], per_token: bool = False) -> float:
+def _accuracy(answers: Sequence[Answer], examples: Sequence[Example], per_token: bool = False) -> Statistics:
     rows = zip(answers, examples, strict=True)
-    return 100 * fmean(answer.best_choice(per_token) in right_choices(example) for answer, example in rows)
+    return percentage(answer.best_choice(per_token) in right_choices(example) for answer, example in rows)
 
 
-def _loss(answers: Sequence[Answer], examples: Sequence[Example]) -> float:
-    return _per_token(
-        [answer.response_likelihood for answer in answers if answer.response_likelihood], examples
-    )
+def _loss(answers: Sequence[Answer], examples: Sequence[Example]) -> Statistics:
+    return _per_token([answer.response_likelihood or (0, 0) for answer in answers], examples)
 
 
-def _elbo(answers: Sequence[Answer], examples: Sequence[Example]) -> float:
-    return _per_token([answer.response_elbo[:2] for answer in answers if answer.response_elbo], examples)
+def _elbo(answers: Sequence[Answer], examples: Sequence[Example]) -> Statistics:
+    return _per_token([(answer.response_elbo or (0, 0))[:2] for answer in answers], examples)
 
 
 def _elbo_error(answers: Sequence[Answer]) -> dict[str, float]:
@@ -109,13 +110,13 @@ def _elbo_error(answers: Sequence[Answer]) -> dict[str, float]:
     return {ELBO_ERROR: math.sqrt(sum(variances)) / tokens} if len(variances) == len(elbos) else {}
 
 
-def _per_token(likelihoods: Sequence[Likelihood], examples: Sequence[Example]) -> float:
-    if not (tokens := sum(count for _, count in likelihoods)):
+def _per_token(likelihoods: Sequence[Likelihood], examples: Sequence[Example]) -> Statistics:
+    if not any(count for _, count in likelihoods):
         raise UserError(f"The responses from {examples[0].origin} on are all empty, so they have no loss.")
-    return -sum(total for total, _ in likelihoods) / tokens
+    return Statistics(likelihoods, lambda sums: -sums[0] / sums[1] if sums[1] else math.nan)
 
 
-BY_LIKELIHOOD: dict[str, tuple[str, Callable[[Sequence[Answer], Sequence[Example]], float]]] = {
+BY_LIKELIHOOD: dict[str, tuple[str, Callable[[Sequence[Answer], Sequence[Example]], Statistics]]] = {
     "accuracy": ("choice_likelihoods", _accuracy),
     "accuracy_norm": ("choice_likelihoods", partial(_accuracy, per_token=True)),
     "elbo": ("response_elbo", _elbo),
@@ -136,6 +137,14 @@ def required_fields(names: Sequence[Metric]) -> list[str]:
     return sorted({fields.get(name, "prediction") for name in names})
 
 
+def statistics(name: str, answers: Sequence[Answer], examples: Sequence[Example]) -> Statistics:
+    """Return the sufficient statistics of a built-in metric, for one answer to each example."""
+    if name in BY_LIKELIHOOD:
+        return BY_LIKELIHOOD[name][1](answers, examples)
+    predictions = [answer.prediction or "" for answer in answers]
+    return metrics.METRICS[name](*metrics.texts_to_compare(predictions, examples))
+
+
 def score(
     names: Iterable[Metric], answers: Sequence[Answer], examples: Sequence[Example]
 ) -> dict[str, float]:
@@ -146,13 +155,7 @@ def score(
     """
     predictions = [answer.prediction or "" for answer in answers]
     names = list(names)
-    scores = {
-        name: BY_LIKELIHOOD[name][1](answers, examples)
-        if name in BY_LIKELIHOOD
-        else metrics.score([name], predictions, examples)[name]
-        for name in names
-        if isinstance(name, str)
-    }
+    scores = {name: statistics(name, answers, examples).score for name in names if isinstance(name, str)}
     if "elbo" in scores:
         scores |= _elbo_error(answers)
     for function in names:

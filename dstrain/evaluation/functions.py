@@ -50,6 +50,10 @@ class MetricFunction:
 
     def score(self, predictions: Sequence[str], examples: Sequence[Example]) -> dict[str, float]:
         """Return the function's scores by name. An exception of its own passes through."""
+        return self.call(self.arguments(predictions, examples))
+
+    def arguments(self, predictions: Sequence[str], examples: Sequence[Example]) -> dict[str, list[Any]]:
+        """Return the lists that the function takes, by name, each with an item for each row."""
         texts, right = texts_to_compare(predictions, examples)
         if not (self._keys or self.extras) and any(len(own) > 1 for own in right):
             log.warning(
@@ -58,7 +62,11 @@ class MetricFunction:
             )
         values: dict[str, Any] = {"predictions": texts, "references": [own[0] for own in right]}
         values |= {"all_references": list(map(list, right)), "rows": [dict(one.row) for one in examples]}
-        result = self._call(self._function, values)
+        return {name: values[name] for name in (*_TEXTS, *self.extras)}
+
+    def call(self, arguments: Mapping[str, list[Any]]) -> dict[str, float]:
+        """Call the function, with lists of its own since it may change them, and check what it returns."""
+        result = self._call(self._function, {name: list(values) for name, values in arguments.items()})
         scores = result if isinstance(result, Mapping) and result else {self.name: result}
         numbers = {str(key): self._number(value, key) for key, value in scores.items()}
         self._keys = self._keys or set(numbers)

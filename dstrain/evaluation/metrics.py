@@ -1,15 +1,17 @@
 """Scores of predicted texts against their references, each from 0 to 100."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from functools import partial
 from itertools import pairwise, zip_longest
-from statistics import fmean
+from typing import Any
 
 from dstrain.data.example import Example
 from dstrain.data.message import END_THINK, split_thought
 from dstrain.errors import UserError, did_you_mean
+from dstrain.evaluation.statistics import Statistics, percentage
 from dstrain.evaluation.words import bleu_tokenizer, words
 
 References = Sequence[Sequence[str]]
@@ -20,32 +22,40 @@ _ANSWER_MARK = "####"
 """What GSM8K puts before the answer."""
 
 
-def _bleu(predictions: Sequence[str], references: References, order: int = 4, cased: bool = True) -> float:
+def _bleu(
+    predictions: Sequence[str], references: References, order: int = 4, cased: bool = True
+) -> Statistics:
     from sacrebleu.metrics import BLEU
 
     tokenizer = bleu_tokenizer([right[0] for right in references])
     bleu = BLEU(lowercase=not cased, tokenize=tokenizer, max_ngram_order=order)
     # A row without a right answer must not lend its length to the others, against the brevity penalty.
     predictions = [text if right[0] else "" for text, right in zip(predictions, references, strict=True)]
-    # The score is an exponential, which rounds a perfect one to just above 100.
-    return min(bleu.corpus_score(predictions, list(zip_longest(*references))).score, 100.0)
+    return _sacrebleu(bleu, predictions, references)
 
 
-def _chrf(predictions: Sequence[str], references: References) -> float:
+def _chrf(predictions: Sequence[str], references: References) -> Statistics:
     from sacrebleu.metrics import CHRF
 
-    return CHRF().corpus_score(predictions, list(zip_longest(*references))).score
+    return _sacrebleu(CHRF(), predictions, references)
 
 
-def _rouge(kind: str, predictions: Sequence[str], references: References) -> float:
+def _sacrebleu(metric: Any, predictions: Sequence[str], references: References) -> Statistics:
+    """Take the two halves of `corpus_score` apart, as sacreBLEU's own bootstrap does."""
+    rows = metric._extract_corpus_statistics(predictions, list(zip_longest(*references)))
+    # BLEU is an exponential, which rounds a perfect score to just above 100.
+    return Statistics(rows, lambda sums: min(metric._compute_score_from_stats(sums).score, 100.0))
+
+
+def _rouge(kind: str, predictions: Sequence[str], references: References) -> Statistics:
     from dstrain.evaluation.rouge import rouge
 
-    return rouge(kind, predictions, references)
+    return percentage(rouge(kind, predictions, references))
 
 
-def _exact_match(predictions: Sequence[str], references: References) -> float:
+def _exact_match(predictions: Sequence[str], references: References) -> Statistics:
     rows = zip(predictions, references, strict=True)
-    return 100 * fmean(text.strip() in filter(None, map(str.strip, right)) for text, right in rows)
+    return percentage(text.strip() in filter(None, map(str.strip, right)) for text, right in rows)
 
 
 def final_number(text: str) -> Decimal | None:
@@ -60,17 +70,24 @@ def final_number(text: str) -> Decimal | None:
     return Decimal(numbers[-1].replace(",", "")) if numbers else None
 
 
-def _number_match(predictions: Sequence[str], references: References) -> float:
+def _number_match(predictions: Sequence[str], references: References) -> Statistics:
     rows = zip(map(final_number, predictions), references, strict=True)
-    return 100 * fmean(number is not None and number in map(final_number, right) for number, right in rows)
+    return percentage(number is not None and number in map(final_number, right) for number, right in rows)
 
 
-def _distinct_2(predictions: Sequence[str], references: References) -> float:
-    pairs = [pair for text in predictions for pair in pairwise(words(text))]
-    return 100 * len(set(pairs)) / max(len(pairs), 1)
+def _distinct_2(predictions: Sequence[str], references: References) -> Statistics:
+    """A row counts the pairs that no other has, and the shared ones are a constant, as in the jackknife.
+
+    Counting a resample's distinct pairs would put the interval far too low, since a resample repeats rows.
+    """
+    pairs = [list(pairwise(words(text))) for text in predictions]
+    holders = Counter(pair for own in pairs for pair in set(own))
+    shared = sum(count > 1 for count in holders.values())
+    rows = [(sum(holders[pair] == 1 for pair in set(own)), len(own)) for own in pairs]
+    return Statistics(rows, lambda sums: min(100 * (sums[0] + shared) / sums[1], 100.0) if sums[1] else 0.0)
 
 
-METRICS: dict[str, Callable[[Sequence[str], References], float]] = {
+METRICS: dict[str, Callable[[Sequence[str], References], Statistics]] = {
     "bleu": _bleu,
     "bleu_uncased": partial(_bleu, cased=False),
     "bleu_2": partial(_bleu, order=2),
@@ -121,4 +138,4 @@ def score(names: Iterable[str], predictions: Sequence[str], examples: Sequence[E
         {'exact_match': 50.0}
     """
     predictions, references = texts_to_compare(predictions, examples)
-    return {name: METRICS[name](predictions, references) for name in names}
+    return {name: METRICS[name](predictions, references).score for name in names}

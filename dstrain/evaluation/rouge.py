@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from statistics import fmean
 
 from rouge_score.rouge_scorer import RougeScorer
 from rouge_score.tokenizers import DefaultTokenizer
@@ -17,8 +16,8 @@ class _AnyScript:
         return [piece for word in words(text) for piece in (_stemmed(word) if word.isascii() else [word])]
 
 
-def rouge(kind: str, predictions: Sequence[str], references: Sequence[Sequence[str]]) -> float:
-    """Return the mean over rows of the best F1 among a row's references, from 0 to 100.
+def rouge(kind: str, predictions: Sequence[str], references: Sequence[Sequence[str]]) -> list[float]:
+    """Return for each row the best F1 among its references, from 0 to 1.
 
     `kind` is "rouge1", "rouge2" or "rougeL". English rows get exactly rouge-score's figure, with stemming.
     """
@@ -29,4 +28,4 @@ def rouge(kind: str, predictions: Sequence[str], references: Sequence[Sequence[s
         return scorer.score(reference, prediction)[kind].fmeasure
 
     rows = zip(predictions, references, strict=True)
-    return 100 * fmean(max(f1(prediction, text) for text in right) for prediction, right in rows)
+    return [max(f1(prediction, text) for text in right) for prediction, right in rows]

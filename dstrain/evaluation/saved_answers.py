@@ -57,7 +57,21 @@ class SavedAnswers:
         return Answer.model_validate(self._stored[key]) if key in self._stored else None
 
     def add(self, answers: Mapping[str, Answer]) -> None:
-        text = json.dumps({key: answer.model_dump(exclude_defaults=True) for key, answer in answers.items()})
+        self._write({key: answer.model_dump(exclude_defaults=True) for key, answer in answers.items()})
+
+    def get_scores(self, key: str) -> dict[str, Any] | None:
+        return self._stored.get(key)
+
+    def add_scores(self, key: str, scores: dict[str, Any]) -> None:
+        """Keep the scores of a finished part of the work, so that its model need not be loaded again."""
+        self._write({key: scores})
+
+    def clear(self) -> None:
+        with suppress(OSError):
+            atomic.remove(self.folder)
+
+    def _write(self, values: Mapping[str, Any]) -> None:
+        text = json.dumps(values)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             atomic.write_text(self.folder / f"{xxhash.xxh3_128_hexdigest(text.encode())}.json", text)
@@ -65,10 +79,6 @@ class SavedAnswers:
             if not self._has_warned:
                 log.warning(f"Cannot write to {self.folder} ({error.strerror}), so a kill would lose work.")
             self._has_warned = True
-
-    def clear(self) -> None:
-        with suppress(OSError):
-            atomic.remove(self.folder)
 
     @cached_property
     def _stored(self) -> dict[str, Any]:

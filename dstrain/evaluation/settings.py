@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated, Any
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, NonNegativeInt, PositiveInt
 
 from dstrain.config.base import Settings
 from dstrain.config.data import Reading, Source, as_source
@@ -13,9 +14,9 @@ from dstrain.data.instructions import Prompter
 from dstrain.data.locate import Purpose
 from dstrain.data.reading import read_examples
 from dstrain.errors import UserError
-from dstrain.evaluation.answers import required_fields, right_choices
+from dstrain.evaluation.answers import Metric, Row, required_fields, right_choices
 from dstrain.evaluation.shots import with_shots
-from dstrain.evaluation.summary import category_of, task_of
+from dstrain.evaluation.summary import category_of, resample_count, summarise, task_of
 
 
 class EvaluationSettings(Settings):
@@ -45,13 +46,26 @@ class EvaluationSettings(Settings):
     """Also report the scores for each value of the `category` column, and their mean."""
     all_experts: bool = False
     """For a library: also score every expert on every task."""
+    bootstrap: Annotated[int, BeforeValidator(resample_count)] = 0
+    """Also report 95% `intervals`, from this many resamples of the rows. True means 1,000."""
     output: Path | None = None
-    """The JSON Lines file in which to save the predictions."""
+    """The JSON Lines file in which to save the predictions. `checkpoint="all"` writes one for each step."""
+    reuse: bool = False
+    """Return the kept scores, if there are any for the same weights, rows, options and metrics."""
 
     @property
     def answer_fields(self) -> list[str]:
         """Internal: the fields of `Answer` that the metrics read."""
         return sorted({*required_fields(self.metrics), *["prediction"] * self.has_functions})
+
+    def summary(self, metrics: Sequence[Metric], rows: Sequence[Row]) -> dict[str, Any]:
+        """Score the rows by `metrics`, with the groups and the intervals that the settings ask for."""
+        return summarise(metrics, rows, self.per_task, self.per_category, self.bootstrap)
+
+    def examples_by_template(self) -> dict[str | None, list[Example]]:
+        """Read the examples to ask in each of the templates, or without any under None."""
+        templates: list[str | None] = [*dict.fromkeys(self.templates)] or [None]
+        return {template: self.examples_for(template) for template in templates}
 
     def examples_for(self, template: str | None, purpose: Purpose = "test") -> list[Example]:
         """Read the examples to ask, with `template`, the instructions, the limit and the shots applied."""

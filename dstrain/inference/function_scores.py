@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dstrain.data.example import Example
-from dstrain.evaluation.answers import Answer
+from dstrain.evaluation.answers import Answer, Row
 from dstrain.evaluation.functions import MetricFunction, merged
 from dstrain.evaluation.metrics import right_answers
 from dstrain.evaluation.settings import EvaluationSettings
-from dstrain.evaluation.summary import Row, by_task, summarise
+from dstrain.evaluation.summary import by_task
 from dstrain.experts.oracle import compare
 
 _KEY = "texts for functions"
@@ -43,7 +43,7 @@ def with_function_scores(
         )
         for prediction, template, references, task, row in texts["rows"]
     ]
-    own = summarise(functions, rows, settings.per_task, settings.per_category)
+    own = settings.summary(functions, rows)
     if settings.all_experts:
         experts = {name: by_task(functions, _answered(rows, said)) for name, said in texts["experts"].items()}
         own = merged(own, compare(by_task(functions, rows), experts))

@@ -29,7 +29,7 @@ from dstrain.models.adapters.files import Adapter
 from dstrain.models.finite import check_tensors, checking_logits
 from dstrain.models.hf.added_tokens import has_surplus_tokens, refuse_surplus_tokens
 from dstrain.models.hf.architecture import Architecture, load_architecture
-from dstrain.models.hf.export_info import read_export_info
+from dstrain.models.hf.export_info import ExportInfo, read_export_info
 from dstrain.models.hf.weight_files import open_weights
 from dstrain.models.meta_model import build_meta_model
 from dstrain.models.network import Network
@@ -50,6 +50,8 @@ class Model:
     """The method that trained the model, which also decodes it."""
     network: Network
     """The weights, in eval mode. `network.model` is the transformers model."""
+    export_info: ExportInfo | None = None
+    """Internal: which step of which run the weights are from, if dstrain trained them."""
 
     @overload
     def generate(self, prompts: str, **decoding: Any) -> str: ...
@@ -205,7 +207,7 @@ def load_stored(
         meta_model.network.vocabulary.check = lambda ids: refuse_surplus_tokens(
             architecture, ids.cpu().numpy(), "The input"
         )
-    return Model(method, meta_model.replica(device, dtype))
+    return Model(method, meta_model.replica(device, dtype), info)
 
 
 def check_adapter(adapter: Adapter, dtype: torch.dtype, name: str) -> None:

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
-from pydantic import PositiveInt
+from pydantic import BeforeValidator, PositiveInt
 from rich.console import Console
 from rich.progress import track
 
@@ -26,6 +26,7 @@ from dstrain.evaluation.answers import Answer
 from dstrain.evaluation.asking import ask
 from dstrain.evaluation.saved_answers import SavedAnswers, digest
 from dstrain.experts.library import library_at
+from dstrain.inference.checkpoints import Choice, as_choice, run_of
 from dstrain.inference.experts import Experts, Routing, expert_fingerprint
 from dstrain.inference.model import Check, Model, load_folder, model_fingerprint, placement
 from dstrain.inference.run_loading import RunLoader
@@ -48,8 +49,11 @@ def load_model(
     dtype: torch.dtype,
     check: Check | None = None,
     ranks: Ranks | None = None,
+    checkpoint: Choice = None,
 ) -> Loaded:
-    """Load a library, a run's latest weights, an exported folder or a Hub model. All `ranks` must call it."""
+    """Load a library, a run's weights, an exported folder or a Hub model. All `ranks` must call it."""
+    if checkpoint is not None:
+        return RunLoader(run_of(model), device, dtype, check, ranks, checkpoint).load()
     if (library := library_at(model)).exists():
         return Experts(library, device, dtype)
     if (folder := RunFolder(Path(model).expanduser())).is_run():
@@ -61,6 +65,8 @@ def load_model(
 class Inference(Routing):
     """The options of `dstrain.generate` and `dstrain.evaluate` that say how to run the model."""
 
+    checkpoint: Annotated[Choice, BeforeValidator(as_choice)] = None
+    """For a run folder: a step, `best`, or for `evaluate` also `all`. By default the latest checkpoint."""
     decoding: dict[str, Any] = {}  # noqa: RUF012
     """Decoding settings that replace the model's own, such as `{"steps": 4}`. See `Model.generate`."""
     precision: str = "auto"
@@ -111,11 +117,15 @@ class Replicas:
 
     @cached_property
     def loaded(self) -> Loaded:
+        inference = self.inference
         if isinstance(self.model, Loaded):
+            if inference.checkpoint is not None:
+                run_of(self.model)  # refuses it
             return self.model
         device = self.ranks.device if self.ranks else None
-        check = self.check or (lambda method: method.decoding(self.inference.decoding))
-        return load_model(self.model, *placement(device, self.inference.precision), check, self.ranks)
+        check = self.check or (lambda method: method.decoding(inference.decoding))
+        place = placement(device, inference.precision)
+        return load_model(self.model, *place, check, self.ranks, inference.checkpoint)
 
     def expert_names(self) -> list[str]:
         """Return the library's experts as rank 0 found them, since a job may be adding more meanwhile."""
@@ -193,7 +203,8 @@ class Replicas:
         """Name each row's answer by a hash of all that it depends on."""
         names: dict[int, str] = {}
         loaded = self.loaded
-        options = self.inference.model_dump(exclude={"batch_tokens", "precision", *Routing.model_fields})
+        elsewhere = {"batch_tokens", "checkpoint", "precision", *Routing.model_fields}
+        options = self.inference.model_dump(exclude=elsewhere)
         for expert, keys in groups.items():
             model = (
                 expert_fingerprint(loaded, str(expert))
@@ -235,12 +246,17 @@ def run_on_replicas(
         if ranks not in (None, 1):
             raise UserError("A loaded model lives in one process. For several ranks, give its folder.")
         return work(Replicas(model, inference), **arguments)
-    is_alone = ranks == 1 or (ranks is None and torch.cuda.device_count() <= 1)
-    if is_alone and launched_identity() is None:
+    if not (launched_identity() or starts_ranks(ranks)):
         return work(Replicas(str(model), inference), **arguments)
     job = {"work": f"{work.__module__}:{work.__name__}", "arguments": arguments}
     job |= {"model": str(model), "inference": inference.model_dump(mode="json")}
     return run_job(Job(f"{__name__}:on_rank", job), ranks)
+
+
+def starts_ranks(ranks: int | None) -> bool:
+    """Return whether `run_on_replicas` would start processes to load a model."""
+    is_alone = ranks == 1 or (ranks is None and torch.cuda.device_count() <= 1)
+    return not (is_alone or launched_identity())
 
 
 def on_rank(ranks: Ranks, work: str, arguments: dict[str, Any], model: str, inference: dict[str, Any]) -> Any:
