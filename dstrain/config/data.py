@@ -96,6 +96,8 @@ class Reading(Settings):
     """What becomes of a reasoning field: by default the `template` writes it. `inline` uses think tags."""
     first_per_task: PositiveInt | None = None
     """Read only this many rows from the start of each task. Rows without a task count as one task."""
+    label_choices: int | None = Field(None, ge=2)
+    """Give rows without `choices` their task's distinct responses, if it has from 2 to this many."""
 
     @field_validator("delimiter", mode="before")
     @classmethod

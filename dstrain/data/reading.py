@@ -1,9 +1,11 @@
 """Read a source as `Example`s. Every command reads users' data through this module."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, Self
 
 from dstrain.config.data import Source, setting, source_with
@@ -82,24 +84,48 @@ class Reader:
         reader.tally = reader.interpreter.tally
         return reader
 
+    @property
+    def reads_whole(self) -> bool:
+        """Whether a row's example depends on other rows, so that the source cannot be read in shards."""
+        return bool(self.source.first_per_task or self.source.label_choices)
+
     def examples(self, records: Iterable[Record]) -> Iterator[Example]:
-        """Yield the examples of some of the source's rows, regardless of `first_per_task`."""
+        """Yield the examples of some of the source's rows, without `first_per_task` or `label_choices`."""
         return filter(None, map(self._example, records))
 
     def __iter__(self) -> Iterator[Example]:
         self.tally = self.interpreter.tally = Tally()
         per_task: Counter[str | None] = Counter()
-        blocks = (block for part in self.parts for block in part.blocks(self.interpreter))
-        for example in self.examples(record for block in blocks for record in block.records()):
+        for example in self._every_example():
             per_task[example.task] += 1
             if per_task[example.task] <= (self.source.first_per_task or per_task[example.task]):
-                yield example
+                yield self._with_labels(example) if self.source.label_choices else example
         if SKIPPED in self.tally.counts and not per_task:
             raise UserError(f"{self.source.path} has only bad rows. {self.tally.samples[SKIPPED][0]}")
         if self.tally.counts and not per_task:
             raise UserError(f"{self.source.path} has no row to use ({self.tally.summary}).")
         if not per_task:
             raise UserError(f"{self.source.path} is empty: it has no rows of data.")
+
+    def _every_example(self) -> Iterator[Example]:
+        blocks = (block for part in self.parts for block in part.blocks(self.interpreter))
+        return self.examples(record for block in blocks for record in block.records())
+
+    @cached_property
+    def _labels(self) -> dict[str | None, tuple[str, ...]]:
+        """The sorted responses of each task that has few enough, from a pass over all the rows."""
+        most, seen = self.source.label_choices or 0, defaultdict[str | None, set[str]](set)
+        for example in self.resumed(self.interpreter.languages)._every_example():
+            label = (example.response or "").strip()
+            if label and example.weight and not example.is_text and len(seen[example.task]) <= most:
+                seen[example.task].add(label)
+        return {task: tuple(sorted(labels)) for task, labels in seen.items() if 2 <= len(labels) <= most}
+
+    def _with_labels(self, example: Example) -> Example:
+        if example.choices or example.is_text or not (labels := self._labels.get(example.task)):
+            return example
+        # The row has them too, so that saved predictions can be scored again without the other rows.
+        return replace(example, choices=labels, row={**example.row, "choices": list(labels)})
 
     def _example(self, record: Record) -> Example | None:
         try:

@@ -57,7 +57,7 @@ class EntryBuilder:
 
     def cut(self, part: int) -> None:
         """Add the shards of one of the source's files."""
-        if self.reader.source.first_per_task:  # which rows it keeps depends on all the earlier ones
+        if self.reader.reads_whole:
             self.shards = [Shard(0, 0, None, self.size)]
             return
         with self._unless_published():
@@ -116,7 +116,7 @@ class EntryBuilder:
     def _write(self, shard: Shard, shard_reader: ShardReader, languages: tuple[str, ...], at: Path) -> None:
         reader = self.reader.resumed(languages)
         rows: Iterable[Example] = reader
-        if not reader.source.first_per_task:
+        if not reader.reads_whole:
             rows = reader.examples(shard_reader.records(self.reader, shard))
         with drafting(at) as draft:
             with writing_entry(draft, []) as writer:
@@ -132,7 +132,7 @@ class EntryBuilder:
 
     def _check_unchanged(self, shard: Shard) -> None:
         """Keep tokens of other content from being stored under this key."""
-        read = self._files if self.reader.source.first_per_task else [self._files[shard.part]]
+        read = self._files if self.reader.reads_whole else [self._files[shard.part]]
         if any(file.has_changed() for files in read for file in files):
             raise UserError(f"{self.reader.source.path} changed while it was read. Start again.")
 

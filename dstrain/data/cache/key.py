@@ -78,6 +78,8 @@ def entry_key(reader: Reader, files: Sequence[Sequence[HashedFile]], layout: Lay
         (part.name, [file.digest for file in own]) for part, own in zip(reader.parts, files, strict=True)
     ]
     reading = reader.source.model_dump(include={*Reading.model_fields, "task"})
+    if reading["label_choices"] is None:  # entries from before this setting keep their keys
+        del reading["label_choices"]
     flags = [bool(getattr(layout, flag, False)) for flag in LAYOUT_FLAGS]
     identity = [VERSION, parts, reading, layout.fingerprint, flags, asdict(limits)]
     return xxhash.xxh3_128_hexdigest(json.dumps(identity, sort_keys=True).encode())
