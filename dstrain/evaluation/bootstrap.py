@@ -95,7 +95,7 @@ def _scorer(name: Metric, rows: Sequence[Row]) -> _Scorer:
     def score(counts: np.ndarray) -> Resampled:
         # Unlike a BLAS product, einsum rounds in the same way on any number of threads.
         sums = np.einsum("sr,rk->sk", counts.astype(float), table).tolist()
-        values = zip(sums, counts.any(axis=1), strict=True)
+        values = zip(sums, counts.sum(axis=1), strict=True)
         return {name: np.array([sufficient.of_sums(own) if drew else math.nan for own, drew in values])}
 
     return score

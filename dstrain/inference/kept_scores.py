@@ -10,7 +10,6 @@ from typing import Any
 from dstrain.config.data import Source, as_source
 from dstrain.data.example import Example
 from dstrain.data.memory.files import without_temporary_folders
-from dstrain.errors import UserError
 from dstrain.evaluation.saved_answers import digest
 from dstrain.evaluation.settings import EvaluationSettings
 from dstrain.experts.library import library_at
@@ -30,9 +29,9 @@ from dstrain.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-_ASKED = {"per_task", "per_category", "all_experts", "bootstrap"}
+_ASKED = {"per_task", "per_category", "all_experts", "bootstrap", "has_functions"}
 """Beside the metrics, the settings that add keys to the scores and change no value."""
-_NOT_OPTIONS = {*_ASKED, "data", "metrics", "has_functions", "output", "reuse"}
+_NOT_OPTIONS = {*_ASKED, "data", "metrics", "output", "reuse"}
 _NOT_OPTIONS |= {"checkpoint", "batch_tokens", "keep_steps"}
 
 
@@ -61,7 +60,7 @@ class ScoreKeeper:
         model = str(self.model)
         if (home := home_of(model)) is None and checkpoint is None:
             folders = {fetch_metadata(model), fetch_weights(model)}
-            return self._of(None, _readable_fingerprint(folders))
+            return self._of(None, files_fingerprint(path for folder in folders for path in folder.glob("*")))
         if home and checkpoint is None and library_at(home).exists():
             return self._of(None, weights_fingerprint(home, None))
         step = chosen_step(run := run_of(model), checkpoint)
@@ -117,10 +116,3 @@ def home_of(model: str | Loaded) -> Path | None:
 
 def _described(source: Source) -> dict[str, Any]:
     return without_temporary_folders(source.anchored().model_dump(mode="json", exclude_defaults=True))
-
-
-def _readable_fingerprint(folders: set[Path]) -> str | None:
-    try:
-        return files_fingerprint(path for folder in folders for path in folder.iterdir())
-    except UserError:  # a file that the model does not need may be another user's
-        return None

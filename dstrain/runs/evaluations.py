@@ -20,7 +20,7 @@ from dstrain.checkpoint.manifest import Damage, read_manifest
 from dstrain.config.experts import LIBRARY_MARKER
 from dstrain.data.cache.key import file_digest
 from dstrain.data.cache.store import cache_folder
-from dstrain.errors import first_line
+from dstrain.errors import UserError, first_line
 from dstrain.models.hf.export_info import read_export_info
 from dstrain.runs.export_origin import checkpoint_fingerprint
 from dstrain.runs.folder import RunFolder
@@ -126,10 +126,13 @@ def weights_fingerprint(folder: Path, step: int | None) -> str | None:
     return info.checkpoint or files_fingerprint(run.model.iterdir())
 
 
-def files_fingerprint(paths: Iterable[Path]) -> str:
-    """Hash the names and the content of the files among `paths`. A large file is read only once."""
+def files_fingerprint(paths: Iterable[Path]) -> str | None:
+    """Hash the names and the content of the files among `paths`. None means that one cannot be read."""
     files = sorted(path for path in paths if path.is_file() and not path.name.startswith("."))
-    return _digest([(path.name, file_digest(path, cache_folder(None))) for path in files])
+    try:
+        return _digest([(path.name, file_digest(path, cache_folder(None))) for path in files])
+    except UserError:
+        return None
 
 
 def start_fingerprint(folder: Path, step: int | None) -> str | None:
