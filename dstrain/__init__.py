@@ -17,6 +17,7 @@ from dstrain.moved import OldNames
 
 if TYPE_CHECKING:
     from dstrain.api.bench import bench
+    from dstrain.api.compare import compare
     from dstrain.api.evaluate import evaluate
     from dstrain.api.experts import add_expert, route
     from dstrain.api.export import export
@@ -29,8 +30,8 @@ if TYPE_CHECKING:
     from dstrain.api.train import train, train_experts
 
 __all__ = [
-    "DstrainError", "UserError", "add_expert", "bench", "evaluate", "export", "generate", "load", "merge",
-    "plan", "report", "route", "status", "train", "train_experts",
+    "DstrainError", "UserError", "add_expert", "bench", "compare", "evaluate", "export", "generate",
+    "load", "merge", "plan", "report", "route", "status", "train", "train_experts",
 ]  # fmt: skip
 
 __version__ = "0.2.0.dev0"

@@ -12,6 +12,7 @@ import typer
 from dstrain import __version__
 from dstrain.cli.bench import bench
 from dstrain.cli.chat import chat
+from dstrain.cli.compare import compare
 from dstrain.cli.doctor import doctor
 from dstrain.cli.evaluate import evaluate
 from dstrain.cli.experts import experts
@@ -37,7 +38,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-_TRAINING = (train, preview, prepare, plan, bench, submit, status, report)
+_TRAINING = (train, preview, prepare, plan, bench, submit, status, report, compare)
 for command in (*_TRAINING, export, generate, chat, evaluate, recipes, doctor):
     app.command(cls=SubmitCommand if command is submit else None)(command)
 app.add_typer(experts, name="experts")

@@ -75,3 +75,9 @@ def with_inference_options(routing: bool = True) -> Callable[[Command], Command]
 
 def _optional(name: str, kind: type, text: str) -> Any:
     return Annotated[kind | None, Option(f"--{name.replace('_', '-')}", help=text)]
+
+
+def without_defaults(inference: dict[str, Any]) -> dict[str, Any]:
+    """Return those of a command's `inference` options that the user has changed."""
+    defaults = {name: default for name, (_, default) in (_RUNNING | _ROUTING).items()} | {"decoding": {}}
+    return {name: value for name, value in inference.items() if value != defaults[name]}

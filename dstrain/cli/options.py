@@ -18,6 +18,27 @@ DataOptions = Annotated[
     list[str] | None,
     Option("--data-option", metavar="KEY=VALUE", help="How to read the data, such as columns.prompt=text."),
 ]
+Limit = Annotated[int | None, Option(min=1, help="Score only the first rows.")]
+Draws = Annotated[
+    int | None, Option(min=1, help="Noised copies of a response, for its ELBO.  [default: 128]")
+]
+Resamples = Annotated[
+    int | None, Option(min=1, help="Resamples of the rows. It implies --bootstrap.  [default: 1000]")
+]
+_INSTRUCTIONS_HELP = "What goes before a task's instance, such as positives=1 or definition=false."
+Instructions = Annotated[
+    list[str] | None, Option("--instructions", metavar="KEY=VALUE", help=_INSTRUCTIONS_HELP)
+]
+_TEMPLATE_HELP = (
+    "Build the prompt from the row's fields: 'Translate: {prompt}'. Repeat it to compare several."
+)
+Templates = Annotated[list[str] | None, Option("--template", help=_TEMPLATE_HELP)]
+Shots = Annotated[int, Option(min=0, help="Solved rows to put before each prompt.")]
+ShotsFrom = Annotated[str | None, Option(help="The file of those rows.  [default: the other rows of --data]")]
+ShotSeed = Annotated[int, Option(help="The seed that chooses those rows.")]
+AllExperts = Annotated[
+    bool, Option("--all-experts", help="A library: also score every expert on every task.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 AcceptChanges = Annotated[
     bool, Option("--accept-changes", help="Continue a run although its config or data has changed.")

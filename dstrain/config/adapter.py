@@ -14,7 +14,7 @@ from pydantic import (
 
 from dstrain.config.base import Names, Settings, as_list
 
-_OWN_KEYS = {
+OWN_KEYS = {
     "lora": {"rank", "alpha", "dropout", "targets", "tokens"},
     "bottleneck": {"reduction", "train_norms"},
 }
@@ -42,7 +42,7 @@ class AdapterConfig(Settings):
 
     @model_validator(mode="after")
     def _has_only_own_keys(self) -> Self:
-        own = _OWN_KEYS[self.kind]
+        own = OWN_KEYS[self.kind]
         if foreign := sorted(self.model_dump(exclude_defaults=True).keys() - {"kind", *own}):
             raise ValueError(
                 f"a {self.kind} adapter has no {foreign[0]}. It takes: {', '.join(sorted(own))}."

@@ -40,7 +40,7 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
         hint = similar_path(source) or f" {did_you_mean(str(source), recipes.names())}"
         raise UserError(f"'{source}' is neither a config file nor a bundled recipe.{hint}")
     if isinstance(overrides, Mapping):
-        changes = dict(_dotted(plain_copy(overrides, "The dict of overrides")))
+        changes = dict(dotted(plain_copy(overrides, "The dict of overrides")))
     else:
         changes = parse_assignments(overrides)
     for key, value in changes.items():
@@ -79,11 +79,12 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     return values
 
 
-def _dotted(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def dotted(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each setting of nested sections with its dotted key."""
     for key, value in values.items():
         # A source is replaced whole: the settings of the old one are not meant for the new.
         if value and isinstance(value, dict) and prefix + key not in SOURCE_KEYS:
-            yield from _dotted(value, f"{prefix}{key}.")
+            yield from dotted(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
 

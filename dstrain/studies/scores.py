@@ -1,0 +1,146 @@
+"""Read a run's scores, each with the conditions under which it can be compared with another run's."""
+
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from dstrain.experts.library import Library
+from dstrain.runs.evaluations import read_evaluations
+from dstrain.runs.folder import RunFolder
+from dstrain.runs.jsonl import last_record, records
+from dstrain.studies.groups import FOLLOWS, Group, section
+from dstrain.studies.labels import canonical
+from dstrain.studies.runs import Run
+
+TRAIN_LOSS = "train_loss"
+LOGS = ""
+"""The `source` of what a run logged while it trained."""
+
+_OBJECTIVE = (
+    *("name", "prompt_weight", "kl_weight", "weighting", "timesteps", "block_size", "canvas"),
+    *("label_smoothing", "length_weight", "source_masking"),
+)
+"""The keys of the built-in methods that define their losses."""
+_VALIDATION_TIMING = ("validation.every_steps", "validation.at_start", "validation.metrics")
+
+
+class Score(NamedTuple):
+    """One number of one run."""
+
+    metric: str
+    """The dotted path of a nested score, such as `task_mean.accuracy`."""
+    value: float
+    source: str = LOGS
+    """The label of an evaluation."""
+    conditions: Mapping[str, Any] = {}
+    """What two scores of the same metric and source must agree in, to be compared."""
+    bootstrap: list[float] | None = None
+    """The 95% interval over the rows, if the evaluation has one."""
+
+
+def scores_of(printed: Mapping[str, Any], source: str, conditions: Mapping[str, Any]) -> list[Score]:
+    """Return each number in what `evaluate` or `lm-eval` printed."""
+    intervals = {name: own for name, own in _leaves(printed.get("intervals", {})) if own and None not in own}
+    numbers = _numbers({key: value for key, value in printed.items() if key != "intervals"})
+    return [Score(name, value, source, conditions, intervals.get(name)) for name, value in numbers.items()]
+
+
+class KeptScores:
+    """Reads what the runs of `groups` have logged and kept, without loading a model."""
+
+    def __init__(self, groups: list[Group]) -> None:
+        self._settings = {run.name: group.settings for group in groups for run in group.runs}
+        self._first_paths: dict[str, Any] = {}
+        self._fingerprints: dict[str, list[Any]] = {}
+        self._runs = [run for group in groups for run in group.runs]
+        for run in self._runs:
+            for key in ("data.train", "data.valid"):
+                seen = self._fingerprints.setdefault(self._cause(run, key), [])
+                if key in run.effects and run.effects[key] not in seen:
+                    seen.append(run.effects[key])
+            if fingerprint := run.effects.get("data.valid"):
+                self._first_paths.setdefault(fingerprint, run.settings["data.valid"])
+
+    def read(self) -> dict[str, list[Score]]:
+        """Return each run's scores at its `step`, by its name. A library's logs give its experts' means."""
+        return {run.name: self._of(run) for run in self._runs}
+
+    def _of(self, run: Run) -> list[Score]:
+        folders = [RunFolder(run.folder)]
+        if run.kind == "library":
+            folders = [Library(run.folder).run(name) for name in sorted(run.experts)]
+        scores = [
+            Score(metric, value, LOGS, self._conditions(run, metric))
+            for metric, value in _means([_logged(folder, run.step) for folder in folders]).items()
+        ]
+        for kept in read_evaluations(run.folder):
+            if kept.step == run.step:
+                conditions = {"the rows": kept.rows or kept.data, "the options": kept.options}
+                scores += scores_of(kept.scores, kept.label, conditions)
+        return scores
+
+    def _conditions(self, run: Run, metric: str) -> dict[str, Any]:
+        settings = self._settings[run.name]
+        key = "data.valid" if metric.startswith("valid_") else "data.train"
+        seen = self._fingerprints[self._cause(run, key)]
+        fingerprint = run.effects.get(key, seen[0] if seen else None)
+        is_held_out = key == "data.train" or settings.get("data.valid_fraction")
+        conditions = {"kind": run.kind, "the data's content": seen.index(fingerprint) if seen else 0}
+        if key == "data.valid":
+            conditions["data.valid"] = self._first_paths.get(fingerprint, run.settings.get("data.valid"))
+            conditions |= section(run.settings, "validation")
+        if is_held_out:
+            conditions |= section(settings, "data.train", "data.valid_fraction", "data.seed")
+        if "loss" in metric or "elbo" in metric:
+            has_own_rows = is_held_out and settings.get("data.seed") == FOLLOWS
+            tokens = section(settings, "data", "model.name") if has_own_rows else fingerprint
+            is_plug_in = ":" in settings.get("method.name", "")
+            objective = ["method"] if is_plug_in else [f"method.{name}" for name in _OBJECTIVE]
+            conditions |= {"the tokens": tokens} | section(settings, *objective)
+            conditions.pop("validation.samples", None)
+        return {name: value for name, value in conditions.items() if name not in _VALIDATION_TIMING}
+
+    def _cause(self, run: Run, key: str) -> str:
+        """Name all that decides the fingerprint of the run's training or validation data."""
+        settings = section(self._settings[run.name], "kind", "data", "method", "model", "experts")
+        seed = run.seed if settings.get("data.seed") == FOLLOWS else None
+        return canonical([key, settings, seed, section(run.settings, key, "validation.max_examples")])
+
+
+def _logged(folder: RunFolder, step: int | None) -> dict[str, float]:
+    """Return the validation scores and the training loss of `step`, or of the last one."""
+    validation, line = _numbers(_line(folder.samples, step)), _numbers(_line(folder.metrics, step))
+    validation.pop("step", None)
+    return validation | ({TRAIN_LOSS: line["loss"]} if "loss" in line else {})
+
+
+def _line(path: Path, step: int | None) -> dict[str, Any]:
+    last = last_record(path)
+    if step in (None, last.get("step")):
+        return last
+    return next((line for line in records(path) if line["step"] == step), {})
+
+
+def _means(each: list[dict[str, float]]) -> dict[str, float]:
+    """Average the scores that all of a library's experts have."""
+    shared = {name: [scores[name] for scores in each] for name in each[0] if all(name in s for s in each)}
+    return {name: fmean(values) for name, values in shared.items()}
+
+
+def _numbers(scores: Mapping[str, Any]) -> dict[str, float]:
+    """Pick the numbers, by their dotted paths. JSON has null for one that was not finite."""
+    return {
+        name: math.nan if value is None else value
+        for name, value in _leaves(scores)
+        if value is None or (isinstance(value, int | float) and not isinstance(value, bool))
+    }
+
+
+def _leaves(scores: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in scores.items():
+        if isinstance(value, Mapping):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
