@@ -164,12 +164,12 @@ def _with_following_seeds(runs: list[Run]) -> list[Run]:
 
 
 def _lacking_experts(runs: list[Run]) -> dict[str, str]:
-    """Find the libraries that stopped between two experts, which only a fuller one of the same data shows."""
+    """Find the libraries that stopped between two experts, which only a fuller one with the same settings shows."""
     return {
         run.name: f"has {len(run.experts)} of the {len(other.experts)} experts of {other.name}"
-        for same in _split(runs, lambda run: canonical(section(run.settings, "data", "experts")))
+        for same in _split(runs, _identity)
         for run, other in permutations(same, 2)
-        if run.experts < other.experts and run.seed is not None and run.sweep == other.sweep
+        if run.experts < other.experts
     }
 
 

@@ -1,6 +1,6 @@
 """Find the runs that a command's arguments name, and read what each was trained with. This needs no torch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -12,12 +12,10 @@ from dstrain.config.schema import Config
 from dstrain.errors import UserError, similar_path
 from dstrain.experts.library import Library, library_at
 from dstrain.models.hf.export_info import read_export_info
-from dstrain.runs.export_origin import export_is_current
 from dstrain.runs.folder import RunFolder
-from dstrain.runs.jsonl import last_record
-from dstrain.runs.lock import live_holder
 from dstrain.runs.retention import latest_record
-from dstrain.studies.sweep_folder import find_sweep
+from dstrain.runs.status import read_status
+from dstrain.studies.sweep_folder import SweepFolder, SweepRun, find_sweep
 
 _NOT_BEGUN = "has not begun"
 
@@ -76,27 +74,33 @@ def not_a_run(name: str, advice: str = "") -> UserError:
     return UserError(f"{name} is not the folder of a run, a sweep or a library.{hint}".rstrip())
 
 
-def _runs_at(name: str, models: bool) -> Iterator[Run]:
+def _runs_at(name: str, models: bool) -> list[Run]:
     path = Path(name).expanduser().resolve()
-    alone = _read(str(Path(name)), path)
-    if not alone and path.is_dir() and (sweep := find_sweep(path) or find_sweep(path.parent)):
+    if alone := _read(str(Path(name)), path):
+        return [alone]
+    if path.is_dir() and (sweep := find_sweep(path) or find_sweep(path.parent)):
         varied = tuple(dict.fromkeys(key for run in sweep.runs for key in run.settings))
-        for run in (run for run in sweep.runs if sweep.folder(run).is_relative_to(path)):
-            folder = sweep.folder(run)
-            missing = Run(str(name / folder.relative_to(path)), folder.resolve(), problem=_NOT_BEGUN)
-            try:
-                found = _read(missing.name, missing.folder) or missing
-            except UserError as error:
-                found = replace(missing, problem=f"cannot be read: {error}".rstrip("."))
-            if found.kind == "library" and "experts.only" in run.settings:  # no expert's config tells
-                found.settings["experts.only"] = run.settings["experts.only"]
-            yield replace(found, sweep=str(Path(name)), varied=varied)
-    elif alone:
-        yield alone
-    elif models:
-        yield Run(name, path, "model")
-    else:
+        within = [run for run in sweep.runs if sweep.folder(run).is_relative_to(path)]
+        found = [_read_in(sweep, run, str(name / sweep.folder(run).relative_to(path))) for run in within]
+        if found or sweep.path == path:
+            return [replace(run, sweep=str(Path(name)), varied=varied) for run in found]
+    if not models:
         raise not_a_run(name)
+    return [Run(name, path, "model")]
+
+
+def _read_in(sweep: SweepFolder, listed: SweepRun, name: str) -> Run:
+    """Read a run of a sweep. One that is damaged does not keep the others from being compared."""
+    path, attempt = sweep.folder(listed).resolve(), sweep.attempt(listed)
+    try:
+        run = _read(name, path) or Run(name, path, problem=_NOT_BEGUN)
+    except UserError as error:
+        return Run(name, path, problem=f"cannot be read: {error}".rstrip("."))
+    if run.kind == "library":  # its folder does not tell which experts were wanted
+        only = {key: value for key, value in listed.settings.items() if key == "experts.only"}
+        problem = run.problem or (None if attempt.finished else "does not have all its experts yet")
+        run = replace(run, settings=run.settings | only, problem=problem)
+    return replace(run, problem="failed") if run.problem and attempt.error else run
 
 
 def _read(name: str, path: Path) -> Run | None:
@@ -108,13 +112,12 @@ def _read(name: str, path: Path) -> Run | None:
 
 
 def _read_run(name: str, folder: RunFolder) -> Run:
-    record, export = dict(latest_record(folder) or {}), read_export_info(folder.model)
-    step, steps = last_record(folder.metrics).get("step", 0), record.get("steps")
-    problem = None
-    if holder := live_holder(folder.locks):
-        problem = f"is being trained by {holder}"
-    elif not (export and export_is_current(folder) and export.step >= max(step, steps or 0)):
-        problem = f"stopped at step {step}" + (f" of {steps}" if steps else "")
+    status, export = read_status(folder, verify=False), read_export_info(folder.model)
+    record, problem = dict(latest_record(folder) or {}), None
+    if status.state == "running":
+        problem = "is still training"
+    elif status.state != "finished" or (export and export.step < status.step):
+        problem = f"stopped at step {status.step}" + (f" of {status.steps}" if status.steps else "")
     effects = {
         "data.train": record.get("data"),
         "data.valid": record.get("valid_data"),
