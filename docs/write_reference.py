@@ -38,7 +38,7 @@ The tests run every example, with tiny models. The examples assume `import dstra
 SECTIONS = {
     "Training": """
         api.train:train api.sweep:sweep api.status:status api.export:export api.report:report
-        api.preview:preview api.prepare:prepare
+        api.compare:compare api.preview:preview api.prepare:prepare
     """,
     "Generating and evaluating": """
         api.load:load inference.model:Model:generate,infill api.generate:generate api.generate:generate_one
@@ -54,7 +54,7 @@ SECTIONS = {
     """,
     "Results": """
         training.outcome:Outcome experts.outcome:LibraryOutcome runs.status:Status runs.status:CheckpointStatus
-        studies.sweep_status:SweepStatus studies.sweep_status:RunState
+        studies.sweep_status:SweepStatus studies.sweep_status:RunState studies.comparison:Comparison:render
         preflight.preview:Preview api.prepare:Prepared experts.library:Expert planning.result:Plan
         api.submit:Submission preflight.diagnosis:Diagnosis preflight.diagnosis:Finding
     """,

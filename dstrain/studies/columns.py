@@ -33,7 +33,7 @@ def choose_columns(
 
     Args:
         scores: Each run's scores, by its name.
-        patterns: Plain names, which stand for a metric's overall scores, and dotted ones, which may have `*`.
+        patterns: Dotted names, which may have `*`, and plain ones, for the overall scores with that part.
         exact: A plain name stands only for the score of just that name.
     """
     found: dict[str, Column] = {}
@@ -62,11 +62,12 @@ def _is_overall(column: Column) -> bool:
 
 def _matching(columns: list[Column], pattern: str, exact: bool) -> list[Column]:
     whole = re.compile(".*".join(map(re.escape, pattern.split("*"))), re.DOTALL)
-    ends = () if exact else (pattern.lower(), f"valid_{pattern.lower()}")
+    plain = set() if exact else {pattern.lower(), f"valid_{pattern.lower()}"}
     matches = [
         column
         for column in columns
-        if whole.fullmatch(column.metric) or (_is_overall(column) and column.metric.split(".")[-1] in ends)
+        if whole.fullmatch(column.metric)
+        or (_is_overall(column) and plain & {*re.split("[.,]", column.metric.lower())})
     ]
     if not matches:
         names = {column.metric for column in columns}

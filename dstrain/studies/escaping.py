@@ -1,4 +1,4 @@
-"""Escape users' text for a table's cell, so that a terminal, a spreadsheet or a typesetter shows it as text."""
+"""Escape users' text for a table's cell, so that no terminal, spreadsheet or typesetter acts on it."""
 
 import re
 

@@ -63,7 +63,7 @@ def overall_names(name: str, options: Mapping[str, Any]) -> list[str]:
 def evaluate_each(
     runs: list[Run], evaluate: Callable[..., dict[str, Any]], data: Source, options: Mapping[str, Any]
 ) -> dict[str, list[Score]]:
-    """Call `evaluate(model, **options)` for each run, with the options that fit it. Rank 0 gets the scores."""
+    """Call `evaluate(model, **options)` on each run, with the options that fit it. Rank 0 gets the scores."""
     named = {key: value for key, value in options.items() if key in _IN_LABEL and value}
     label = Evaluation(step=None, data=data.anchored().path, options=_plain(named), scores={}).label
     models = [[run.name, run.kind] for run in runs]

@@ -164,7 +164,7 @@ def _with_following_seeds(runs: list[Run]) -> list[Run]:
 
 
 def _lacking_experts(runs: list[Run]) -> dict[str, str]:
-    """Find the libraries that stopped between two experts, which only a fuller one with the same settings shows."""
+    """Find the libraries that stopped between two experts, which only a fuller one of their group shows."""
     return {
         run.name: f"has {len(run.experts)} of the {len(other.experts)} experts of {other.name}"
         for same in _split(runs, _identity)
