@@ -14,10 +14,6 @@ _METRICS_HELP = (
     "With commas between them: bleu, bleu_uncased, bleu_2, bleu_2_uncased, chrf, rouge_1, rouge_2, rouge_l, "
     "exact_match, number_match, distinct_2, accuracy, accuracy_norm, loss, elbo."
 )
-_INSTRUCTIONS_HELP = "What goes before a task's instance, such as positives=1 or definition=false."
-_TEMPLATE_HELP = (
-    "Build the prompt from the row's fields: 'Translate: {prompt}'. Repeat it to compare several."
-)
 
 
 @with_inference_options()
@@ -30,29 +26,19 @@ def evaluate(
     ] = None,
     data_options: options.DataOptions = None,
     metrics: Annotated[str, Option(help=_METRICS_HELP)] = "bleu,chrf",
-    limit: Annotated[int | None, Option(min=1, help="Score only the first rows.")] = None,
-    draws: Annotated[
-        int | None, Option(min=1, help="Noised copies of a response, for its ELBO.  [default: 128]")
-    ] = None,
+    limit: options.Limit = None,
+    draws: options.Draws = None,
     per_task: Annotated[bool, Option("--per-task", help="Add each task's scores, and their mean.")] = False,
     per_category: Annotated[bool, Option("--per-category", help="Add each category's scores.")] = False,
     bootstrap: Annotated[bool, Option("--bootstrap", help="Add a 95% interval for each score.")] = False,
-    resamples: Annotated[
-        int | None, Option(min=1, help="Resamples of the rows. It implies --bootstrap.  [default: 1000]")
-    ] = None,
-    instructions: Annotated[
-        list[str] | None, Option("--instructions", metavar="KEY=VALUE", help=_INSTRUCTIONS_HELP)
-    ] = None,
-    templates: Annotated[list[str] | None, Option("--template", help=_TEMPLATE_HELP)] = None,
-    shots: Annotated[int, Option(min=0, help="Solved rows to put before each prompt.")] = 0,
-    shots_from: Annotated[
-        str | None, Option(help="The file of those rows.  [default: the other rows of --data]")
-    ] = None,
-    shot_seed: Annotated[int, Option(help="The seed that chooses those rows.")] = 0,
+    resamples: options.Resamples = None,
+    instructions: options.Instructions = None,
+    templates: options.Templates = None,
+    shots: options.Shots = 0,
+    shots_from: options.ShotsFrom = None,
+    shot_seed: options.ShotSeed = 0,
     output: Annotated[str | None, Option(help="Also save the predictions, as JSON Lines.")] = None,
-    all_experts: Annotated[
-        bool, Option("--all-experts", help="A library: also score every expert on every task.")
-    ] = False,
+    all_experts: options.AllExperts = False,
     reuse: Annotated[
         bool, Option("--reuse", help="Print the kept scores, if this evaluation has been run before.")
     ] = False,

@@ -22,11 +22,12 @@ from dstrain.inference.checkpoints import DamagedCheckpoint, MissingCheckpoint, 
 from dstrain.inference.function_scores import texts_for_functions, with_function_scores
 from dstrain.inference.kept_scores import ScoreKeeper, keep
 from dstrain.inference.model import as_diffusion
-from dstrain.inference.predictions import check_writable, write_rows
+from dstrain.inference.predictions import write_rows
 from dstrain.inference.replicas import Inference, Loaded, Replicas
 from dstrain.inference.run_loading import from_main
 from dstrain.methods.base import Method
 from dstrain.runs.evaluations import Evaluation
+from dstrain.storage.atomic import check_writable
 
 log = logging.getLogger(__name__)
 

@@ -1,31 +1,23 @@
 """Write predictions as JSON Lines: each input row, with the model's answer added."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from dstrain.config.data import Source
 from dstrain.data.reading import read_examples
-from dstrain.errors import UserError, explaining_os_error
+from dstrain.errors import explaining_os_error
 from dstrain.evaluation.truncation import warn_of_truncation
 from dstrain.inference.replicas import Replicas
-from dstrain.storage import atomic
-
-
-def check_writable(path: Path) -> None:
-    """Raise `UserError` if `path` cannot be written, so that this shows before the slow work."""
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise UserError(f"Cannot write the file {path}. Choose another place for it.")
+from dstrain.storage.atomic import check_writable, write_text
 
 
 def write_rows(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     """Write `rows` to `path` as JSON Lines, atomically."""
     with explaining_os_error(f"Cannot write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
-        atomic.write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+        write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
 
 
 def answer_rows(replicas: Replicas, source: dict[str, Any], output: str | None) -> list[dict[str, Any]]:

@@ -162,6 +162,13 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def check_writable(path: Path) -> None:
+    """Raise `UserError` if `path` cannot be written, so that this shows before the slow work."""
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise UserError(f"Cannot write the file {path}. Choose another place for it.")
+
+
 def require_new_folder(output: str | Path) -> Path:
     """Return the absolute path of `output`, refusing a file or a non-empty folder. Nothing is created."""
     target = Path(output).expanduser().resolve()

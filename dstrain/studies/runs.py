@@ -81,6 +81,8 @@ def _runs_at(name: str, models: bool) -> list[Run]:
     if path.is_dir() and (sweep := find_sweep(path) or find_sweep(path.parent)):
         varied = tuple(dict.fromkeys(key for run in sweep.runs for key in run.settings))
         within = [run for run in sweep.runs if sweep.folder(run).is_relative_to(path)]
+        combinations = [run.settings for run in within]
+        within.sort(key=lambda run: combinations.index(run.settings))  # or a missing seed would move its row
         found = [_read_in(sweep, run, str(name / sweep.folder(run).relative_to(path))) for run in within]
         if found or sweep.path == path:
             return [replace(run, sweep=str(Path(name)), varied=varied) for run in found]

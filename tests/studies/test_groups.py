@@ -10,6 +10,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dstrain.config.loading import load_config
 from dstrain.errors import UserError
 from dstrain.studies.groups import find_runs, group_runs
 from dstrain.studies.labels import canonical, short_values
@@ -82,15 +83,11 @@ def test_keys_that_change_together_or_belong_to_one_method_stay_out_of_labels():
 
 def test_a_config_of_the_release_joins_one_that_has_todays_keys():
     old = yaml.safe_load((RELEASE / "runs/sft/config.yaml").read_text())
-    same = [f"{key}={value}" for key, value in old.items() if key not in ("output", "experts")]
-    same = [word.replace("None", "null") for word in same]
-    first = run("old", 0, *same)
+    first = write_run(load_config(old, ["output=old"]))
     (first / "config.yaml").write_text(yaml.safe_dump(old))
-    today = [*same, "data.truncation=keep_task", "data.order=auto", "method.source_language=null"]
-    second, other = (
-        run("new", 1, *today, "train.seed=1"),
-        run("other", 0, *today, "method.source_language=de"),
-    )
+    today = load_config(old, ["data.truncation=keep_task", "data.order=auto", "method.source_language=null"])
+    second = write_run(load_config(today, ["output=new", "train.seed=1"]))
+    other = write_run(load_config(today, ["output=other", "method.source_language=de"]))
     assert seeds(first, second, other) == {
         "method.source_language=null": [0, 1],
         "method.source_language=de": [0],
@@ -148,7 +145,7 @@ def test_a_library_has_its_experts_settings_and_needs_all_of_them():
 
 def test_other_arguments_are_models_or_mistakes():
     run("mine", 0)
-    with pytest.raises(UserError, match="mien is not the folder of a run.*Did you mean 'mine'"):
+    with pytest.raises(UserError, match=r"mien is not the folder of a run.*Did you mean 'mine'"):
         find_runs(["mien"])
     groups = group_runs(find_runs(["org/a", "mine", "org/b"], models=True)).groups
     assert [group.label for group in groups] == ["org/a", "mine", "org/b"]
@@ -161,7 +158,8 @@ def test_other_arguments_are_models_or_mistakes():
         ("model.name", ["a/m", "b/m", "m"], ["a/m", "b/m", "m"]),
         ("data.train", [["/d/a", "/d/b"], ["/d/a", "/d/b", "/d/c"]], ["…", "… + c"]),
         ("data.train", ["/d/a", ["/d/a", "/d/b"]], ["a", "a + b"]),
-        ("data.train", [{"path": "/d/a", "task": "t", "weight": w} for w in (1, 2)], ["a (weight=1)", "a (weight=2)"]),
+        ("data.train", [{"path": "/d/a", "task": "t", "weight": w} for w in (1, 2)],
+         ["a (weight=1)", "a (weight=2)"]),
         ("method.chat_template", ["x" * 30 + middle + "y" * 30 for middle in "ab"],
          [f"{'x' * 19}…{'y' * 20} #{number}" for number in (1, 2)]),
     ],
