@@ -1,6 +1,7 @@
 """Compare runs in a table, with means and intervals over seeds."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -74,7 +75,8 @@ def compare(
         format = choose_format(format, target)
         if target:
             atomic.check_writable(target)
-        if data is None and (given := [*options, *["a function as a metric"] * (len(names) < len(metrics))]):
+        given = [key for key in options if options[key]] + ["a metric function"] * (len(names) < len(metrics))
+        if data is None and given:
             raise UserError(f"Without --data no model is run, so {given[0]} has no effect. Leave it out.")
         grouping = group_runs(_found(runs, as_choice(checkpoint), evaluates=data is not None))
         if not grouping.groups:
@@ -116,13 +118,14 @@ def _found(arguments: tuple[str | Path, ...], checkpoint: int | str | None, eval
 
 
 def _at(run: Run, checkpoint: Any, needs_weights: bool) -> Run:
-    try:
+    """Return the run at another step. Runs that choose their best step differently are not averaged."""
+    with suppress(UserError):
         if checkpoint == "best" or needs_weights:
-            return replace(run, step=chosen_step(RunFolder(run.folder), checkpoint))
+            choosing = ("checkpoint.best_metric", "checkpoint.best_mode") if checkpoint == "best" else ()
+            step = chosen_step(RunFolder(run.folder), checkpoint)
+            return replace(run, step=step, varied=(*run.varied, *choosing))
         if checkpoint <= (run.step or 0):  # the logs outlast the weights
             return replace(run, step=checkpoint)
-    except UserError:
-        pass
     return replace(run, problem=f"has no checkpoint {checkpoint}")
 
 
@@ -135,7 +138,7 @@ def _evaluated(
     functions = [entry for entry in entries if not isinstance(entry, str)]
     with RowFiles() as files:  # rows in memory may come from an iterator, so they are read only once
         with reporting_errors_once():
-            asked = with_implied_options(names, options, runs) | {"reuse": True}
+            asked = {"reuse": True} | with_implied_options(names, options, runs)
             source = source_of(data, "data", files)
             if not isinstance(shots := options.get("shots_from"), str | Path | None):
                 asked["shots_from"] = source_of(shots, "shots_from", files)

@@ -95,12 +95,12 @@ def _name_apart(columns: list[Column]) -> list[str]:
             for number, column in enumerate(same, 1):
                 column.name += f" #{number}"
     return notes + [
-        f"Scores that differ in {cause} are not comparable, and have numbered columns: {listed(names)}."
+        f"The numbered columns of {listed(names)} are not comparable. They differ in: {cause}."
         for cause, names in causes.items()
     ]
 
 
 def _differences(columns: list[Column]) -> str:
-    each = [{"their source": column.source, **column.conditions} for column in columns]
+    each = [{"source": column.source, **column.conditions} for column in columns]
     keys = dict.fromkeys(key for conditions in each for key in conditions)
     return listed([key for key in keys if len({canonical(own[key]) for own in each if key in own}) > 1])

@@ -14,6 +14,7 @@ from dstrain.errors import UserError
 from dstrain.evaluation.answers import BY_LIKELIHOOD
 from dstrain.evaluation.metrics import METRICS
 from dstrain.runs.evaluations import Evaluation
+from dstrain.studies.escaping import visible
 from dstrain.studies.runs import Run
 from dstrain.studies.scores import Score, scores_of
 
@@ -71,7 +72,7 @@ def evaluate_each(
         models = run_job(Job(f"{__name__}:_from_main", {"value": models}))
     scores = {}
     for number, (name, kind) in enumerate(models, 1):
-        log.info(f"Evaluating {number} of {len(models)}: {name}")
+        log.info(f"Evaluating {number} of {len(models)}: {visible(name)}")
         own = {key: value for key, value in options.items() if _ONLY_FOR.get(key, kind) == kind}
         scores[name] = scores_of(evaluate(name, **own), label, {})
         gc.collect()  # so that two models are never in memory together

@@ -76,8 +76,10 @@ def _text(comparison: Values) -> str:
 def _markdown(comparison: Values) -> str:
     table = _table(comparison)
     header, *rows = _aligned(table, for_markdown)
-    rule = ["-" * (cell_len(cell) - 1) + "-:"[place >= table.labels] for place, cell in enumerate(header)]
-    lines = [f"| {' | '.join(cells)} |" for cells in (header, [c.replace(":", "-:") for c in rule], *rows)]
+    rule = [
+        "-" * max(cell_len(cell) - 1, 1) + "-:"[place >= table.labels] for place, cell in enumerate(header)
+    ]
+    lines = [f"| {' | '.join(cells)} |" for cells in (header, rule, *rows)]
     return "\n".join([*lines, "", *(f"- {for_markdown(note)}" for note in table.notes)]).rstrip("\n") + "\n"
 
 

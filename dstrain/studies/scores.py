@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from dstrain.evaluation.metrics import METRICS
 from dstrain.experts.library import Library
 from dstrain.runs.evaluations import read_evaluations
 from dstrain.runs.folder import RunFolder
@@ -23,7 +24,8 @@ _OBJECTIVE = (
     *("label_smoothing", "length_weight", "source_masking"),
 )
 """The keys of the built-in methods that define their losses."""
-_VALIDATION_TIMING = ("validation.every_steps", "validation.at_start", "validation.metrics")
+_PROBES = ("train_output_loss", "valid_output_loss", "train_bleu")
+_BY_GENERATION = {f"valid_{name}" for name in METRICS}
 
 
 class Score(NamedTuple):
@@ -77,7 +79,7 @@ class KeptScores:
         ]
         for kept in read_evaluations(run.folder):
             if kept.step == run.step:
-                conditions = {"the rows": kept.rows or kept.data, "the options": kept.options}
+                conditions = {"rows": kept.rows or kept.data, "options": kept.options}
                 scores += scores_of(kept.scores, kept.label, conditions)
         return scores
 
@@ -87,10 +89,10 @@ class KeptScores:
         seen = self._fingerprints[self._cause(run, key)]
         fingerprint = run.effects.get(key, seen[0] if seen else None)
         is_held_out = key == "data.train" or settings.get("data.valid_fraction")
-        conditions = {"kind": run.kind, "the data's content": seen.index(fingerprint) if seen else 0}
+        conditions = {"kind": run.kind, "data version": seen.index(fingerprint) if seen else 0}
+        conditions |= _validation_settings(run.settings, metric)
         if key == "data.valid":
             conditions["data.valid"] = self._first_paths.get(fingerprint, run.settings.get("data.valid"))
-            conditions |= section(run.settings, "validation")
         if is_held_out:
             conditions |= section(settings, "data.train", "data.valid_fraction", "data.seed")
         if "loss" in metric or "elbo" in metric:
@@ -98,15 +100,30 @@ class KeptScores:
             tokens = section(settings, "data", "model.name") if has_own_rows else fingerprint
             is_plug_in = ":" in settings.get("method.name", "")
             objective = ["method"] if is_plug_in else [f"method.{name}" for name in _OBJECTIVE]
-            conditions |= {"the tokens": tokens} | section(settings, *objective)
-            conditions.pop("validation.samples", None)
-        return {name: value for name, value in conditions.items() if name not in _VALIDATION_TIMING}
+            conditions |= {"tokens": tokens} | section(settings, *objective)
+        return conditions
 
     def _cause(self, run: Run, key: str) -> str:
         """Name all that decides the fingerprint of the run's training or validation data."""
         settings = section(self._settings[run.name], "kind", "data", "method", "model", "experts")
         seed = run.seed if settings.get("data.seed") == FOLLOWS else None
         return canonical([key, settings, seed, section(run.settings, key, "validation.max_examples")])
+
+
+def _validation_settings(settings: dict[str, Any], metric: str) -> dict[str, Any]:
+    """Return the settings that decide on how many rows, and how exactly, a logged score is measured."""
+    if metric in _PROBES:
+        return section(settings, "validation.probes", *["validation.samples"] * (metric == "train_bleu"))
+    if not metric.startswith("valid_"):
+        return {}
+    conditions = section(settings, "validation.max_examples")
+    if metric in _BY_GENERATION:
+        unset = "all" if settings.get("checkpoint.best_metric") in _BY_GENERATION else None
+        count = settings.get("validation.generations") or unset or settings["validation.samples"]
+        conditions["the number of generations"] = count
+    elif "loss" not in metric:
+        conditions |= section(settings, "validation.draws")
+    return conditions
 
 
 def _logged(folder: RunFolder, step: int | None) -> dict[str, float]:

@@ -24,8 +24,8 @@ def config_for(path, *overrides):
     return load_config(BASE | {"output": str(path)}, overrides)
 
 
-def write_run(config, scores=None, step=STEPS, **fingerprints):
-    """By default, the fingerprints are those of files that differ if their names do."""
+def write_run(config, scores=None, step=STEPS, **recorded):
+    """`recorded` has fields of the `RunRecord`. By default, fingerprints differ if the files' names do."""
     folder, values = RunFolder(Path(config.output)), config.model_dump(mode="json")
     folder.path.mkdir(parents=True)
     folder.marker.write_text('{"format_version": 1}')
@@ -39,7 +39,7 @@ def write_run(config, scores=None, step=STEPS, **fingerprints):
     named = {"data": repr(data["train"]), "valid_data": repr(data["valid"]), "base": config.model.name}
     sizes = {"steps": STEPS, "batch_size": 64, "max_length": config.max_length or 512}
     record = RunRecord(
-        config=values, precision="fp32", data_summary="", needs_base=False, **sizes, **named | fingerprints
+        config=values, precision="fp32", data_summary="", needs_base=False, **sizes, **named | recorded
     )
     manifest = Manifest(step=step, updates=step, ranks=1, shapes={}, files={}, run=record.model_dump())
     folder.checkpoint(step).mkdir(parents=True)

@@ -96,6 +96,14 @@ def test_the_training_loss_stands_in_for_a_validation():
     assert dstrain.compare("my", "plain").columns == ["valid_loss", "train_loss"]
 
 
+def test_best_checkpoints_that_were_chosen_differently_are_not_averaged():
+    for seed, metric in enumerate(["valid_bleu", "valid_chrf"]):
+        config = config_for(metric, f"train.seed={seed}", f"checkpoint.best_metric={metric}")
+        write_run(config, {"valid_loss": 1}, score=1.0)
+    tables = [dstrain.compare("valid_bleu", "valid_chrf", checkpoint=step) for step in (None, "best")]
+    assert [table.keys for table in tables] == [[], ["checkpoint.best_metric"]]
+
+
 def test_an_earlier_step_has_its_own_scores():
     keep({"bleu": 30})
     table = dstrain.compare("my", checkpoint=2)
@@ -106,11 +114,12 @@ def test_an_earlier_step_has_its_own_scores():
     ("overrides", "options", "split", "cause"),
     [
         (["method.prompt_weight=1"], {}, ["valid_loss"], "method.prompt_weight"),
-        (["model.name=org/other"], {"valid_data": "other tokens"}, ["valid_loss"], "the tokens"),
+        (["model.name=org/other"], {"valid_data": "other tokens"}, ["valid_loss"], "tokens"),
         (["data.valid=/other.jsonl"], {}, ["valid_loss", "valid_bleu"], "data.valid"),
-        ([], {"valid_data": "edited"}, ["valid_loss", "valid_bleu"], "the data's content"),
-        (["validation.samples=50"], {}, ["valid_bleu"], "validation.samples"),
-        (["method.neftune_alpha=5", "validation.every_steps=1"], {}, [], "differ"),
+        ([], {"valid_data": "edited"}, ["valid_loss", "valid_bleu"], "data version"),
+        (["validation.samples=50"], {}, ["valid_bleu"], "the number of generations"),
+        (["checkpoint.best_metric=valid_bleu"], {}, ["valid_bleu"], "the number of generations"),
+        (["method.neftune_alpha=5", "validation.every_steps=1", "validation.probes=9"], {}, [], "differ"),
     ],
 )
 def test_scores_that_were_measured_differently_get_columns_of_their_own(overrides, options, split, cause):
