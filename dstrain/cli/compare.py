@@ -61,7 +61,7 @@ def compare(
     if data_options and not data:
         raise UserError("--data-option says how to read --data, which is not given.")
     format = "json" if as_json else format
-    asked = {
+    asked: dict[str, Any] = {
         "limit": limit,
         "draws": draws,
         "per_task": per_task,

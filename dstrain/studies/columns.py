@@ -49,7 +49,8 @@ def choose_columns(
     else:
         all_validated = all(any(s.metric.startswith("valid_") for s in own) for own in scores.values())
         columns = [c for c in columns if _is_overall(c) and not (all_validated and c.metric == TRAIN_LOSS)]
-        columns.sort(key=lambda column: column.source != LOGS)
+        kinds = [(column.source, column.metric) for column in columns]
+        columns.sort(key=lambda column: (column.source != LOGS, kinds.index((column.source, column.metric))))
     notes = _name_apart(columns)
     if cut := [run for run, own in scores.items() if any(s.metric.startswith("truncated.") for s in own)]:
         notes.append(f"Some rows were too long, and were cut, in evaluations of {listed(cut)}.")

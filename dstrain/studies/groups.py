@@ -117,7 +117,7 @@ def section(settings: dict[str, Any], *sections: str) -> dict[str, Any]:
 
 def _with_method_defaults(runs: list[Run]) -> list[Run]:
     """Fill in the keys of a built-in method that only some of its runs have."""
-    filled = {}
+    filled: dict[str, Run] = {}
     for same in _split(runs, lambda run: run.settings.get("method.name")):
         name, own = same[0].settings.get("method.name"), [section(run.settings, "method") for run in same]
         if name and ":" not in name and any(one.keys() != own[0].keys() for one in own):
@@ -177,7 +177,7 @@ def _with_versions(runs: list[Run]) -> tuple[list[Run], list[str]]:
     """Number the fingerprints of runs that should have had the same one, as after an edit of their data."""
     notes = []
     for key, (effect, deciding, noun) in _VERSIONS.items():
-        versions = {}
+        versions: dict[str, int] = {}
         for same in _expecting_the_same(runs, deciding):
             kinds = _by_effect(same, effect)
             if len(kinds) > 1:

@@ -128,7 +128,9 @@ def _read_run(name: str, folder: RunFolder) -> Run:
         "train.precision": record.get("precision"),
     }
     known = {key: effect for key, effect in effects.items() if effect}
-    return Run(name, folder.path, "run", _settings(folder), problem, known, step=export and export.step)
+    return Run(
+        name, folder.path, "run", _settings(folder), problem, known, step=export.step if export else None
+    )
 
 
 def _read_library(name: str, library: Library) -> Run:

@@ -20,8 +20,9 @@ LOGS = ""
 """The `source` of what a run logged while it trained."""
 
 _OBJECTIVE = (
-    *("name", "prompt_weight", "kl_weight", "weighting", "timesteps", "block_size", "canvas"),
-    *("label_smoothing", "length_weight", "source_masking"),
+    *("method.name", "method.prompt_weight", "method.kl_weight", "method.weighting", "method.timesteps"),
+    *("method.block_size", "method.canvas", "method.label_smoothing", "method.length_weight"),
+    "method.source_masking",
 )
 """The keys of the built-in methods that define their losses."""
 _PROBES = ("train_output_loss", "valid_output_loss", "train_bleu")
@@ -84,23 +85,23 @@ class KeptScores:
         return scores
 
     def _conditions(self, run: Run, metric: str) -> dict[str, Any]:
+        """Return what a logged score depends on besides the weights."""
         settings = self._settings[run.name]
         key = "data.valid" if metric.startswith("valid_") else "data.train"
-        seen = self._fingerprints[self._cause(run, key)]
-        fingerprint = run.effects.get(key, seen[0] if seen else None)
-        is_held_out = key == "data.train" or settings.get("data.valid_fraction")
-        conditions = {"kind": run.kind, "data version": seen.index(fingerprint) if seen else 0}
-        conditions |= _validation_settings(run.settings, metric)
+        seen = self._fingerprints[self._cause(run, key)] or [""]
+        fingerprint = run.effects.get(key, seen[0])  # its checkpoints may have been deleted
+        conditions = _validation_settings(run.settings, metric)
+        conditions |= {"kind": run.kind, "data version": seen.index(fingerprint)}
         if key == "data.valid":
-            conditions["data.valid"] = self._first_paths.get(fingerprint, run.settings.get("data.valid"))
-        if is_held_out:
+            conditions[key] = self._first_paths.get(fingerprint, run.settings.get(key))
+        if from_train := key == "data.train" or settings.get("data.valid_fraction"):
             conditions |= section(settings, "data.train", "data.valid_fraction", "data.seed")
-        if "loss" in metric or "elbo" in metric:
-            has_own_rows = is_held_out and settings.get("data.seed") == FOLLOWS
-            tokens = section(settings, "data", "model.name") if has_own_rows else fingerprint
+        if any(word in metric for word in ("loss", "nll", "elbo")):
+            has_own_rows = from_train and settings.get("data.seed") == FOLLOWS
+            conditions["tokens"] = section(settings, "data", "model.name") if has_own_rows else fingerprint
+        if "loss" in metric and metric not in _PROBES:
             is_plug_in = ":" in settings.get("method.name", "")
-            objective = ["method"] if is_plug_in else [f"method.{name}" for name in _OBJECTIVE]
-            conditions |= {"tokens": tokens} | section(settings, *objective)
+            conditions |= section(settings, *(["method"] if is_plug_in else _OBJECTIVE))
         return conditions
 
     def _cause(self, run: Run, key: str) -> str:

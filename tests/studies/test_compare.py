@@ -134,6 +134,19 @@ def test_scores_that_were_measured_differently_get_columns_of_their_own(override
     assert tested == [name for name in scores if name not in split]
 
 
+def test_losses_on_the_responses_alone_are_compared_across_objectives():
+    scores = {"valid_loss": 1, "valid_nll": 2, "valid_output_loss": 3}
+    runs = [
+        write_run(config_for(f"w{weight}", f"method.prompt_weight={weight}"), scores) for weight in (0, 1)
+    ]
+    assert dstrain.compare(*runs).columns == [
+        "valid_loss #1",
+        "valid_loss #2",
+        "valid_nll",
+        "valid_output_loss",
+    ]
+
+
 NESTED = {
     "accuracy": 50,
     "tasks": {"a.b": {"accuracy": 40}, "C": {"accuracy": 70}},
