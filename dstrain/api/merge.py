@@ -17,7 +17,7 @@ from dstrain.errors import UserError, explaining_os_error
 from dstrain.evaluation.answers import required_fields
 from dstrain.evaluation.settings import EvaluationSettings
 from dstrain.experts.library import library_at, open_library
-from dstrain.experts.merging import Merger
+from dstrain.experts.merging import Merger, default_weights, merge_settings
 from dstrain.experts.sums import base_share
 from dstrain.inference.merge_search import search_weights
 from dstrain.inference.model import refuse_untrusted_method
@@ -36,6 +36,9 @@ def merge(
     output: str | Path,
     *,
     weights: Sequence[float] | None = None,
+    algorithm: str = "linear",
+    density: float | None = None,
+    seed: int = 0,
     base: str | None = None,
     library: str | Path | None = None,
     dtype: str | None = None,
@@ -45,15 +48,22 @@ def merge(
     limit: int | None = None,
     **inference: Any,
 ) -> dict[str, Any]:
-    """Merge models or adapters that share a base model, by a weighted sum of their task vectors.
+    """Merge models or adapters that share a base model, by a sum of their task vectors, TIES or DARE.
 
-    Bottleneck adapters have no task vector, so they merge by the weighted mean of their tensors.
+    TIES and DARE make a full model of LoRA adapters. Bottleneck adapters have no task vector, so they merge
+    only linearly, by the weighted mean of their tensors.
 
     Args:
         models: Folders or Hub names of one kind: full models, LoRA adapters or bottleneck adapters. With
             `library`, the names of its experts.
         output: The folder to write, which must be new or empty.
-        weights: One weight for each model. By default they are uniform, and add up to 1.
+        weights: One for each model, which scales its task vector. By default they are equal and add up to 1,
+            except for `ties`, which takes a mean itself: there each is 1.
+        algorithm: `linear` sums the task vectors. `ties` keeps the largest entries of each, and averages
+            those whose sign wins. `dare` keeps random entries, divides them by `density`, and sums.
+        density: The share of each task vector's entries that is kept. By default 0.2 for `ties`, and 0.5
+            for `dare`.
+        seed: Decides which entries `dare` keeps.
         base: The model that they were all tuned from. By default the one that they record.
         library: The folder of the library that holds `models`.
         dtype: `fp32`, `bf16` or `fp16`. By default the first model's, or `fp32` for adapters.
@@ -79,17 +89,22 @@ def merge(
     """
     check_dtype(dtype)
     target = require_new_folder(output)
-    weights = _checked_weights(weights, len(models), is_searched=search is not None)
+    settings = merge_settings(algorithm, density, seed)
+    _check_weights(weights, len(models), is_searched=search is not None)
+    weights = weights or default_weights(settings, len(models))
     options = Inference.parse(inference)
     examples = _validation_rows(search, metric, limit, trials) if search is not None else []
     with ExitStack() as stack:
         folders = [stack.enter_context(loadable_model(_located(model, library))) for model in models]
-        merger = Merger(list(map(anchor, folders)), base, needs_base=bool(examples or base_share(weights)))
+        needs_base = bool(examples or base_share(weights))
+        merger = Merger(list(map(anchor, folders)), base, settings, needs_base)
         if first := merger.experts[0].info:  # in the merge, its method would count as the user's own
             refuse_untrusted_method(first.method["name"], folders[0])
         result: dict[str, Any] = {"output": str(target), "weights": merger.effective(weights)}
         if merger.kind == "bottleneck" and base_share(weights):
             log.warning("Bottleneck adapters merge by their mean, so the weights are scaled to add up to 1.")
+        if merger.kind == "lora" and merger.is_whole:
+            log.warning(f"{algorithm.upper()} leaves no low-rank update, so the merge is a full model.")
         if examples:
             result |= search_weights(merger, examples, metric, trials, options)
         with explaining_os_error(f"Cannot write {output}"), atomic.writing(target) as partial:
@@ -97,16 +112,15 @@ def merge(
     return result
 
 
-def _checked_weights(weights: Sequence[float] | None, count: int, is_searched: bool) -> Sequence[float]:
+def _check_weights(weights: Sequence[float] | None, count: int, is_searched: bool) -> None:
     if not count:
         raise UserError("Name the experts to merge.")
     if weights is None:
-        return [1 / count] * count
+        return
     if is_searched:
         raise UserError("Give either --weights, or --search to find them.")
     if len(weights) != count or not all(map(math.isfinite, weights)):
         raise UserError(f"--weights must be {count} finite numbers, one for each expert.")
-    return weights
 
 
 def _validation_rows(data: Data, metric: str, limit: int | None, trials: int) -> list[Example]:

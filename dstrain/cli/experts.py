@@ -10,7 +10,7 @@ from typer import Argument, Option
 from dstrain.cli import options
 from dstrain.cli.exiting import exiting_on_signal
 from dstrain.cli.inference_options import with_inference_options
-from dstrain.config.experts import KEYS, QUERIES, TRIALS
+from dstrain.config.experts import DENSITIES, KEYS, QUERIES, TRIALS
 from dstrain.errors import UserError
 
 experts = typer.Typer(
@@ -130,7 +130,17 @@ def merge(
         list[str], Argument(metavar="A B...", help="Models or adapters, of one kind and base.")
     ],
     output: Annotated[str, Option(help="A new folder.")],
-    weights: Annotated[str | None, Option(help="One for each, such as 1,1.  [default: uniform]")] = None,
+    weights: Annotated[
+        str | None, Option(help="One for each, such as 1,1.  [default: 1/N each; for ties, 1 each]")
+    ] = None,
+    algorithm: Annotated[str, Option(help="linear, ties or dare. --seed decides dare's masks.")] = "linear",
+    density: Annotated[
+        float | None,
+        Option(
+            help="The share of each task vector to keep.  "
+            "[default: {ties} for ties, {dare} for dare]".format_map(DENSITIES)
+        ),
+    ] = None,
     base: Annotated[
         str | None, Option(help="The model that they were tuned from.  [default: theirs]")
     ] = None,
@@ -146,7 +156,7 @@ def merge(
     *,
     inference: dict[str, Any],
 ) -> None:
-    """Merge experts by a weighted sum of their task vectors, and print the weights as JSON."""
+    """Merge experts by a weighted sum of their task vectors, TIES or DARE, and print the weights as JSON."""
     numbers = None if weights is None else _numbers(weights)
     from dstrain.api.merge import merge
 
@@ -154,6 +164,9 @@ def merge(
         list(models),
         output,
         weights=numbers,
+        algorithm=algorithm.strip().lower(),
+        density=density,
+        seed=inference["decoding"].get("seed", 0),
         base=base,
         library=library,
         dtype=dtype,

@@ -13,6 +13,8 @@ QUERIES = 32
 """The default number of rows that vote for an expert in retrieval."""
 TRIALS = 40
 """The default number of sets of merge weights that a search may try."""
+DENSITIES = {"linear": None, "ties": 0.2, "dare": 0.5}
+"""The algorithms of a merge, and the share of each task vector that they keep by default."""
 
 
 class ExpertsConfig(Settings):

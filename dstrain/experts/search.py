@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 Weights = tuple[float, ...]
@@ -19,7 +20,11 @@ class SearchResult(NamedTuple):
 
 
 def search(
-    cost: Callable[[Weights], float], count: int, trials: int, as_shares: bool = False
+    cost: Callable[[Weights], float],
+    count: int,
+    trials: int,
+    as_shares: bool = False,
+    first: Weights | None = None,
 ) -> SearchResult:
     """Find non-negative merge weights of low cost by compass search.
 
@@ -31,6 +36,7 @@ def search(
         count: The number of experts.
         trials: The most calls of `cost`.
         as_shares: Whether the weights must add up to 1.
+        first: Weights to try before all others.
 
     Example:
         >>> search(lambda w: abs(w[0] - 0.75) + abs(w[1] - 0.25), count=2, trials=40).weights
@@ -47,7 +53,7 @@ def search(
                 tried[weights] = math.inf if math.isnan(value) else value  # a diverged model gives NaN
         return min(tried, key=tried.__getitem__)
 
-    best, step = best_after(_usual_choices(count)), _FIRST_STEP
+    best, step = best_after(chain([first] if first else [], _usual_choices(count))), _FIRST_STEP
     while step >= _LAST_STEP and len(tried) < trials:
         start = best
         for place in range(count):

@@ -108,7 +108,7 @@ class StoredModel:
         return load_architecture(self.name).config.vocab_size
 
     def whole_model(self) -> MetaModel:
-        """Return a full model with its weights unread, and without a method's heads."""
+        """Return the model with its weights unread and LoRA folded in, and without a method's heads."""
         return build_meta_model(load_architecture(self.name), open_weights(self.name), dict)
 
     def whole_weights(self) -> TensorSource:

@@ -9,7 +9,7 @@ import torch
 
 from dstrain.data.example import Example
 from dstrain.evaluation.answers import required_fields, score
-from dstrain.experts.merging import Merger
+from dstrain.experts.merging import Merger, default_weights
 from dstrain.experts.oracle import cost_of
 from dstrain.experts.search import Weights, search
 from dstrain.inference.model import Model, check_adapter, load_folder, method_of, placement
@@ -41,7 +41,9 @@ def search_weights(
         log.info(f"{metric} {value:.4f} with the weights {', '.join(f'{weight:.3g}' for weight in weights)}")
         return cost_of(metric, value)
 
-    found = search(cost, len(merger.experts), trials, as_shares=merger.kind == "bottleneck")
+    count = len(merger.experts)
+    first = tuple(default_weights(merger.settings, count))
+    found = search(cost, count, trials, as_shares=merger.kind == "bottleneck", first=first)
     if len(failures) == found.trials:
         raise failures[0]
     return {"weights": list(found.weights), metric: cost_of(metric, found.cost), "trials": found.trials}
@@ -56,7 +58,7 @@ def _mergeable_model(merger: Merger, precision: str) -> tuple[Model, Callable[[W
             check_adapter(expert.adapter, torch.float32, expert.name)
         else:
             check_tensors(expert.whole_weights(), torch.float32, expert.name)
-    if merger.kind == "full":
+    if merger.is_whole:
         network = load_folder(merger.experts[0].name, *placement(None, precision)).network
     else:
         bare = merger.pretrained.meta_model.network.architecture
@@ -64,6 +66,7 @@ def _mergeable_model(merger: Merger, precision: str) -> tuple[Model, Callable[[W
         network = build_meta_model(bare, files, method.heads, prepare=method.prepare_network).replica(
             *placement(None, precision)
         )
+    network.vocabulary.kept = network.vocabulary.kept.new_tensor(merger.kept_ids or [])
     slot, parameters = AdapterSlot(network.model), network.weights()
 
     @torch.no_grad()
@@ -71,7 +74,7 @@ def _mergeable_model(merger: Merger, precision: str) -> tuple[Model, Callable[[W
         merged = merger.outside_adapter(weights)
         for name in parameters.keys() & merged.shapes.keys():
             parameters[name].copy_(read_whole(merged, name))
-        if merger.kind != "full":
+        if not merger.is_whole:
             slot.put(merger.adapter(weights))
 
     return Model(method, network), become

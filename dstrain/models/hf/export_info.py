@@ -33,6 +33,17 @@ class DiffusionInfo(BaseModel):
     """Whether a prompt includes what the template writes before a plain answer, such as an empty thought."""
 
 
+class MergeInfo(BaseModel):
+    """How experts are merged."""
+
+    algorithm: str = "linear"
+    """`linear`, `ties` or `dare`."""
+    density: float | None = None
+    """For `ties` and `dare`: the share of each task vector's entries that is kept."""
+    seed: int | None = None
+    """For `dare`: decides which entries those are."""
+
+
 class ExportInfo(BaseModel):
     """The contents of an export's `dstrain.json`."""
 
@@ -50,6 +61,8 @@ class ExportInfo(BaseModel):
     """The token ids that were trained, if the vocabulary was trimmed."""
     merged_from: list[tuple[str, float]] | None = None
     """For a merge of experts: each expert's name, and its weight in the merge."""
+    merge: MergeInfo | None = None
+    """For a merge of experts: its algorithm. Version 1 lacks it, and its merges are linear."""
     training: dict[str, Any] | None = None
     """The data and the settings, for the model card."""
     diffusion: DiffusionInfo | None = None

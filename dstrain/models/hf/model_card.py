@@ -34,6 +34,7 @@ def model_card(folder: Path, family: str, info: ExportInfo) -> str:
     facts = {"base_model": short_name(base), "method": method, "max_length": info.max_length}
     if info.merged_from:
         facts["merged_from"] = [{short_name(name): weight} for name, weight in info.merged_from]
+        facts |= info.merge.model_dump(exclude_none=True) if info.merge else {}
     else:
         facts |= {"steps": info.step, **(info.training or {})}
     what = {"whole": "model", "lora": "LoRA adapter", "bottleneck": "bottleneck adapter"}[kind]
