@@ -11,12 +11,40 @@ ConfigArgument = Annotated[str, Argument(metavar="CONFIG", help="A YAML file, or
 Overrides = Annotated[
     list[str] | None, Argument(metavar="[section.key=value]...", help="Settings to change. Values are YAML.")
 ]
+Vary = Annotated[
+    list[str] | None,
+    Option("--vary", metavar="KEY=A,B", help="A setting of a sweep, and its values. Can be repeated."),
+]
+Seeds = Annotated[
+    int | None, Option(min=1, help="Runs of each combination, with seeds from train.seed on.  [default: 1]")
+]
 RunArgument = Annotated[str, Argument(metavar="RUN", help="A run folder.")]
 MODEL_HELP = "An exported folder, a run folder, a library of experts or a Hub name."
 Ranks = Annotated[int | None, Option(help="Local processes to start.  [default: one per GPU, else 1]")]
 DataOptions = Annotated[
     list[str] | None,
     Option("--data-option", metavar="KEY=VALUE", help="How to read the data, such as columns.prompt=text."),
+]
+Limit = Annotated[int | None, Option(min=1, help="Score only the first rows.")]
+Draws = Annotated[
+    int | None, Option(min=1, help="Noised copies of a response, for its ELBO.  [default: 128]")
+]
+Resamples = Annotated[
+    int | None, Option(min=1, help="Resamples of the rows. It implies --bootstrap.  [default: 1000]")
+]
+_INSTRUCTIONS_HELP = "What goes before a task's instance, such as positives=1 or definition=false."
+Instructions = Annotated[
+    list[str] | None, Option("--instructions", metavar="KEY=VALUE", help=_INSTRUCTIONS_HELP)
+]
+_TEMPLATE_HELP = (
+    "Build the prompt from the row's fields: 'Translate: {prompt}'. Repeat it to compare several."
+)
+Templates = Annotated[list[str] | None, Option("--template", help=_TEMPLATE_HELP)]
+Shots = Annotated[int, Option(min=0, help="Solved rows to put before each prompt.")]
+ShotsFrom = Annotated[str | None, Option(help="The file of those rows.  [default: the other rows of --data]")]
+ShotSeed = Annotated[int, Option(help="The seed that chooses those rows.")]
+AllExperts = Annotated[
+    bool, Option("--all-experts", help="A library: also score every expert on every task.")
 ]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 AcceptChanges = Annotated[
