@@ -1,4 +1,4 @@
-"""Write an HTML report of one or more runs."""
+"""Write an HTML report of runs, sweeps and libraries of experts."""
 
 from pathlib import Path
 
@@ -6,19 +6,19 @@ from dstrain.config.arguments import checked
 from dstrain.errors import UserError, explaining_os_error
 from dstrain.extras import require
 from dstrain.storage import atomic
-from dstrain.studies.history import read_histories
 
 
 @checked
 def report(*runs: str | Path, output: str | Path | None = None) -> Path:
-    """Write one self-contained HTML page with the curves, samples and settings of one or more runs.
+    """Write one self-contained HTML page with the curves, scores, samples and settings of runs.
 
     This needs the `report` extra.
 
     Args:
-        *runs: Run folders. Their curves are overlaid.
+        *runs: Folders of runs, sweeps or libraries of experts. Their curves are overlaid, and runs that
+            differ only in their seeds are one line with a band.
         output: The file to write, or an existing folder for `report.html`. By default that file goes in the
-            run's folder, or for several runs in the working directory.
+            folder that was given, or for several in the working directory.
 
     Returns:
         The path of the page.
@@ -31,8 +31,9 @@ def report(*runs: str | Path, output: str | Path | None = None) -> Path:
         raise UserError("Name at least one run folder to report on.")
     require("report", "A report")
     from dstrain.studies.page import page
+    from dstrain.studies.series import read_study
 
-    text = page(read_histories(runs))
+    text = page(read_study(runs))
     target = Path(output or Path(runs[0] if len(runs) == 1 else ".", "report.html")).expanduser()
     if target.is_dir():
         target /= "report.html"

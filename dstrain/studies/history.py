@@ -1,17 +1,15 @@
 """Read the metrics, validations and starts that a run folder has logged."""
 
-import os
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from dstrain.errors import UserError
-from dstrain.runs.folder import RunFolder, open_run
+from dstrain.runs.folder import RunFolder
 from dstrain.runs.jsonl import last_record, read_jsonl, records
 
-_MOST_POINTS = 500
+MOST_POINTS = 500
 
 
 @dataclass
@@ -79,23 +77,11 @@ class History:
         return self.curves[metric].last if metric in self.curves else None
 
 
-def read_histories(runs: Sequence[str | Path]) -> list[History]:
-    """Read the run folders `runs`. Each history is named by its path below the folder that all share."""
-    if not runs:
-        raise UserError("Name the runs to report on.")
-    folders = {folder.path.resolve(): folder for folder in map(open_run, runs)}
-    shared = os.path.commonpath([path.parent for path in folders])
-    histories = []
-    for path, folder in folders.items():
-        if not folder.config.exists():
-            raise UserError(f"{folder.path} has not begun to train, so there is nothing to report yet.")
-        histories.append(_read_history(str(path.relative_to(shared)), folder))
-    return histories
-
-
-def _read_history(name: str, folder: RunFolder) -> History:
+def read_history(name: str, folder: RunFolder, points: int = MOST_POINTS) -> History:
+    """Read the logs of a run that has begun, with at most `points` points in a curve."""
     validations, last_step = read_jsonl(folder.samples), last_record(folder.metrics).get("step", 1)
-    curves = _curves(map(_with_seconds, records(folder.metrics)), last_step) | _curves(validations, last_step)
+    lines = map(_with_seconds, records(folder.metrics))
+    curves = _curves(lines, last_step, points) | _curves(validations, last_step, points)
     tokens, seconds = curves.get("tokens", Curve()), curves.pop("seconds in step", Curve())
     config, starts = folder.config.read_text("utf-8"), read_jsonl(folder.starts)
     return History(name, config, curves, tokens.count, int(tokens.total), seconds.total, validations, starts)
@@ -107,12 +93,14 @@ def _with_seconds(line: dict[str, Any]) -> dict[str, Any]:
     return line
 
 
-def _curves(lines: Iterable[dict[str, Any]], last_step: int) -> dict[str, Curve]:
+def _curves(lines: Iterable[dict[str, Any]], last_step: int, points: int) -> dict[str, Curve]:
     curves: dict[str, Curve] = defaultdict(Curve)
     for line in lines:
         step = line["step"]
-        interval = (step - 1) * _MOST_POINTS // max(last_step, 1)
+        interval = (step - 1) * points // max(last_step, 1)
         for name, value in line.items():
             if name != "step" and isinstance(value, (float, int)):
                 curves[name].add(interval, step, value)
+            elif value is None:  # as a log spells what is not finite
+                curves[name].last = math.nan
     return dict(curves)

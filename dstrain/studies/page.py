@@ -1,16 +1,44 @@
-"""Render the report's HTML template, with everything that goes into it escaped."""
+"""Put a report's tables and charts in its HTML template, with everything that goes into it escaped."""
 
-from collections.abc import Sequence
-from datetime import timedelta
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import jinja2
 
-from dstrain.studies.charts import charts, colour
+from dstrain.studies.cells import Table
+from dstrain.studies.charts import TRAINING_TITLES, Panel, logged_lines, panels
 from dstrain.studies.history import History
+from dstrain.studies.run_tables import experts_table, has_one_loss, run_tables
+from dstrain.studies.score_tables import Scored, read_scores
+from dstrain.studies.series import Series, Study, read_experts
 
 
-def page(histories: Sequence[History]) -> str:
-    """Return one self-contained HTML page with the runs' charts, samples and settings."""
+class _Section(NamedTuple):
+    title: str
+    tables: list[Table]
+    panels: list[Panel]
+    histories: Mapping[str, History] = {}
+    """By their headings: the runs whose starts, samples and configs the section shows."""
+
+
+def page(study: Study) -> str:
+    """Return one self-contained HTML page with the runs' settings, charts, scores, experts and samples."""
+    series, scores = study.series, read_scores(study.runs)
+    histories = {history.name: history for own in series for history in own.histories}
+    sections = [
+        _Section("", run_tables(study), []),
+        _Section("Training", [], panels(series, logged_lines(series, TRAINING_TITLES))),
+        *(
+            _Section(
+                f"Evaluation: {own.title}",
+                own.tables(series, has_one_loss(study)),
+                panels(series, own.lines()),
+            )
+            for own in scores
+        ),
+        *(_library(own, scores) for own in series if own.runs[0].kind == "library"),
+        _Section("Samples and configs", [], [], histories),
+    ]
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("dstrain.studies", "."),
         autoescape=True,
@@ -18,13 +46,22 @@ def page(histories: Sequence[History]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {
-        "last_value": _last_value,
-        "duration": lambda seconds: timedelta(seconds=round(seconds)),
+    text = templates.get_template("page.html").render(
+        title=study.title, sections=[own for own in sections if own.tables or own.panels or own.histories]
+    )
+    return text.encode(errors="backslashreplace").decode()  # a name may hold bytes that were no UTF-8
+
+
+def _library(libraries: Series, scores: list[Scored]) -> _Section:
+    described = read_experts(libraries)
+    experts = [series for series, _ in described]
+    tables = [experts_table(described), *(table for own in scores for table in own.expert_tables(libraries))]
+    histories = {
+        expert.name + (f", in {history.name}" if len(libraries.runs) > 1 else ""): history
+        for expert in experts
+        for history in expert.histories
     }
-    return templates.get_template("page.html").render(runs=histories, charts=charts(histories), colour=colour)
-
-
-def _last_value(history: History, metric: str) -> str:
-    value = history.last(metric)
-    return "" if value is None else f"{value:.4g}"
+    charts = panels(experts, logged_lines(experts, {}))
+    return _Section(
+        f"Library: {libraries.name}", [table for table in tables if table.rows], charts, histories
+    )

@@ -10,7 +10,7 @@ import dstrain
 from dstrain.runs import jsonl
 from dstrain.runs.folder import RunFolder
 from dstrain.runs.jsonl import JsonlWriter, last_record, read_jsonl, truncate_after
-from dstrain.studies.history import read_histories
+from dstrain.studies.history import read_history
 from tests.release.test_release import RELEASE
 
 STEPS = 20_000
@@ -53,11 +53,11 @@ def test_status_and_a_resume_read_only_the_end_of_a_long_log(long_run, monkeypat
 
 
 def test_a_report_holds_only_the_points_that_it_draws(long_run):
-    [history] = read_histories([long_run.path])
+    history = read_history("run", long_run)
     assert (history.steps, history.tokens, history.seconds) == (STEPS, 10 * STEPS, 2 * STEPS)
     assert history.curve("loss") == [(first + 19.5, first + 19.5) for first in range(1, STEPS, 40)]
     assert history.last("loss") == STEPS
-    assert peak_bytes(lambda: read_histories([long_run.path])) < long_run.metrics.stat().st_size / 2
+    assert peak_bytes(lambda: read_history("run", long_run)) < long_run.metrics.stat().st_size / 2
 
 
 @pytest.mark.parametrize("damaged", DAMAGED)

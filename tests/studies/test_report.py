@@ -1,13 +1,11 @@
 """What a run shows to people: its report, its loggers and its model card."""
 
-import base64
 import json
 import re
 import runpy
 import shlex
 import subprocess
 import sys
-from html.parser import HTMLParser
 from unittest import mock
 
 import pytest
@@ -19,6 +17,7 @@ import dstrain
 from dstrain.runs.jsonl import read_jsonl
 from tests import tiny
 from tests.launching import train_here
+from tests.studies.pages import Page
 
 MARKUP = "</td><script>alert('x')</script> ``` {{ 7 * 7 }}"
 
@@ -40,22 +39,6 @@ def runs(make_config, tmp_path_factory):
     return first, second
 
 
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.text, self.charts = set(), [], {}
-        self.feed(path.read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        if source := dict(attributes).get("src"):
-            svg = base64.b64decode(source.removeprefix("data:image/svg+xml;base64,"), validate=True)
-            self.charts[dict(attributes)["alt"].removesuffix(" by step")] = svg.decode()
-
-    def handle_data(self, data):
-        self.text.append(data)
-
-
 def test_runs_overlay_on_a_page_where_text_stays_text(runs, tmp_path):
     page = Page(dstrain.report(*runs, output=tmp_path))
     assert {
@@ -65,10 +48,15 @@ def test_runs_overlay_on_a_page_where_text_stays_text(runs, tmp_path):
         "Gradient norm",
         "Tokens a second",
     } < page.charts.keys()
-    assert all(colour in page.charts["Loss"] for colour in ("#1f77b4", "#ff7f0e"))
-    assert page.charts["Loss"].count('id="resume"') == 1
+    assert all(colour in page.charts["Loss"][0] for colour in ("#1f77b4", "#ff7f0e"))
+    assert page.charts["Loss"][0].count('id="resume"') == 1
     assert {MARKUP, "<b>first", (runs[1] / "config.yaml").read_text()} < set(page.text)
     assert "Resumed after step 2 on 1 × cpu" in "".join(page.text)
+    assert [row[:2] for row in page.tables["Settings"]] == [
+        ["Run", "model.adapter.kind"],
+        ["<b>first", "null"],
+        ["second", "lora"],
+    ]
     assert not page.tags & {"script", "b", "link"}
 
 
