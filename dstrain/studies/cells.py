@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from statistics import median_low
+from statistics import median_high
 
 from dstrain.evaluation.direction import lower_is_better
 from dstrain.studies.statistics import estimate
@@ -86,7 +86,7 @@ def shaded(cells: Sequence[Cell], metric: str) -> list[Cell]:
     scores = [sign * cell.value for cell in cells if cell.value is not None]
     if len(set(scores)) < 2:
         return list(cells)
-    best, gap = max(scores), max(scores) - median_low(scores)
+    best, gap = max(scores), max(scores) - median_high(scores)
     reach = min(best - min(scores), _MEDIAN_GAPS * gap or math.inf)
     return [
         cell if cell.value is None else replace(cell, shade=max(1 - (best - sign * cell.value) / reach, 0))

@@ -22,7 +22,8 @@ Key = tuple[str, ...]
 
 _PARTS = {"tasks": "task", "categories": "category", "templates": "template"}
 _NOT_OVERALL = (*_PARTS, "spread", "experts", "routes", "truncated")
-_ERROR = "_stderr"
+_MOST_COLUMNS = 8
+"""A table of more scores than this, and than it has rows, is turned so that it is long and not wide."""
 
 
 class _Score(NamedTuple):
@@ -53,11 +54,9 @@ class Scored:
             seeds = [Series(run.name, [run]) for own in series for run in own.runs]
             tables.append(Table("Each seed", self._rows(seeds, overall, set()), is_open=False))
         for (part, metric), keys in self._parts().items():
-            rows = self._rows(series, keys, ranked)
-            rows = (
-                list(zip(*rows, strict=True)) if len(keys) > len(rows) else rows
-            )  # a page is long, not wide
-            tables.append(Table(f"{metric} by {_PARTS[part]}", rows, is_open=False))
+            tables.append(
+                Table(f"{metric} by {_PARTS[part]}", self._rows(series, keys, ranked), is_open=False)
+            )
         return [table for table in tables if table.rows]
 
     def lines(self) -> dict[str, LineOf]:
@@ -129,7 +128,8 @@ class Scored:
         for heading, key in keys.items():
             cells = [row.get(key, Cell()) for row in rows.values()]
             columns.append(column(heading, shaded(cells, key[-1]) if key[-1] in ranked else cells))
-        return side_by_side(columns)
+        table = side_by_side(columns)
+        return list(zip(*table, strict=True)) if len(keys) > max(len(rows), _MOST_COLUMNS) else table
 
     def _line(self, key: Key, series: Series) -> Line | None:
         each = [
@@ -159,13 +159,15 @@ def read_scores(runs: Sequence[Run]) -> list[Scored]:
 
 def _numbers(scores: Mapping[str, Any], intervals: Any, step: int | None) -> Iterator[tuple[Key, _Score]]:
     """Yield each number of nested `scores`, with its interval from `intervals`, which has their shape."""
+    # lm-eval puts a filter after a comma, as in `exact_match_stderr,strict-match`.
+    errors = {name: "{}_stderr{}{}".format(*name.partition(",")) for name in scores}
     for name, value in scores.items():
         interval = intervals.get(name) if isinstance(intervals, dict) else None
         if isinstance(value, dict):
             if value is not intervals:
                 yield from (((name, *key), score) for key, score in _numbers(value, interval, step))
-        elif (value is None or type(value) in (int, float)) and not name.endswith(_ERROR):
-            error = scores.get(name + _ERROR)
+        elif (value is None or type(value) in (int, float)) and name not in errors.values():
+            error = scores.get(errors[name])
             error = error if isinstance(error, float) else None
             yield (name,), _Score(step, math.nan if value is None else value, interval, error)
 

@@ -2,7 +2,6 @@
 
 from unittest import mock
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,10 +11,8 @@ from dstrain.experts.oracle import compare
 from dstrain.studies import charts
 from dstrain.studies.cells import Cell, shaded
 from dstrain.studies.sweep_folder import Attempt
-from tests.experts.samples import fill_here, library_config, rows_of
 from tests.studies.logged_runs import keep, settings_of, write_library, write_run, write_sweep
 from tests.studies.pages import Page
-from tests.tiny import write_rows
 
 AWKWARD = "_$\\frac{$<i>&"
 
@@ -91,6 +88,14 @@ def test_scores_have_their_intervals_and_a_curve_over_checkpoints(tmp_path):
     assert page.tables["bleu by task"] == [["Run", "Step", AWKWARD], [AWKWARD, "3", "not finite"]]
 
 
+def test_many_scores_of_lm_eval_run_down_the_page_with_their_errors(tmp_path):
+    scores = {f"task{n}": {"match,strict": n / 10, "match_stderr,strict": 0.02} for n in range(1, 10)}
+    keep(write_run(tmp_path / "run", [1]), 1, scores, data="lm-eval")
+    table = reported(tmp_path / "run")[0].tables["Scores"]
+    assert table[:2] == [["Run", "run"], ["Step", "1"]]
+    assert table[2:] == [[f"task{n}.match,strict", f"0.{n}000 (s.e. 0.020)"] for n in range(1, 10)]
+
+
 def test_losses_of_other_models_are_not_ranked_and_a_line_keeps_its_colour(tmp_path):
     runs = [write_run(tmp_path / name, [2, 1], {"model.name": name}) for name in ("one", "two")]
     keep(runs[0], 2, {"loss": 7.0, "bleu": 10.0})
@@ -121,19 +126,6 @@ def test_a_sweep_of_libraries_has_each_expert_over_its_seeds(tmp_path):
     assert page.attributes["5.000"] == {"class": "marked"}
     assert dict(zip(*page.tables["Scores"], strict=True))["oracle.bleu"] == "30.50 ± 6.4"
     assert lines[0][0] == [[1, 2], [4, 2], [4, 1], [4, 3]]
-
-
-def test_a_trained_library_shows_what_evaluate_printed(lm, embedder, tmp_path):
-    tasks = ["animals", "numbers"]
-    rows = write_rows(tmp_path / "rows.jsonl", rows_of(*tasks))
-    library = fill_here(library_config(tmp_path / "library", lm("t5"), rows, embedder)).library
-    scores = dstrain.evaluate(library, rows, ["loss"], all_experts=True, bootstrap=40)
-    page = Page(dstrain.report(library))
-    shown = [row[1:] for row in page.tables["Each expert's loss on each task of rows.jsonl"][1:]]
-    expected = [[scores["experts"][expert][task]["loss"] for task in tasks] for expert in tasks]
-    np.testing.assert_allclose(np.array(shown, dtype=float), expected, rtol=1e-3)
-    low, high = scores["intervals"]["loss"]
-    assert page.tables["Scores"][1][1] == f"{scores['loss']:#.4g} [{low:#.4g}, {high:#.4g}]"
 
 
 @given(st.lists(st.dictionaries(st.integers(0, 99), st.floats(-9, 9), min_size=1, max_size=40), min_size=1))

@@ -116,6 +116,8 @@ def test_an_adapter_trains_further_swaps_and_merges(runs, name, tmp_path):
 
     dstrain.merge([adapter, again.model], tmp_path / "merged", weights=[1.5, -0.5])
     torch.testing.assert_close(logits(in_peft(config.model.name, tmp_path / "merged")), expected, **CLOSE)
+    dstrain.merge([adapter, again.model], tmp_path / "whole", algorithm="ties", density=1)
+    torch.testing.assert_close(logits(tiny_lms.load_stock(tmp_path / "whole")), expected, **CLOSE)
 
     model = tiny_lms.load_stock(config.model.name)
     before, slot = logits(model), AdapterSlot(model)

@@ -78,6 +78,8 @@ def test_experts_with_added_tokens_merge_with_their_base(tmp_path, make_config, 
         )
     )
     torch.testing.assert_close(half, {name: (start[name] + end[name]) / 2 for name in start})
+    dstrain.merge([expert], tmp_path / "dare", weights=[0.5], algorithm="dare", density=1)
+    torch.testing.assert_close(stock(tmp_path / "dare").state_dict(), half)
 
 
 @pytest.mark.parametrize(("spare", "saves_tables"), [(0, True), (9, True), (0, False)])
