@@ -73,7 +73,7 @@ def over_seeds(curves: Iterable[Sequence[tuple[float, float]]]) -> Line | None:
     if len(steps) > _MOST_MARKED_POINTS:  # curves of different lengths are averaged over different intervals
         longest = max((own for own, _ in each), key=len)
         steps = np.union1d(longest, steps[(steps < longest[0]) | (steps > longest[-1])])
-    values = np.array([np.interp(steps, *curve, left=np.nan, right=np.nan) for curve in each])
+    values = np.array([np.interp(steps, own, values, left=np.nan, right=np.nan) for own, values in each])
     return Line(steps, np.nanmean(values, 0), np.nanmin(values, 0), np.nanmax(values, 0))
 
 

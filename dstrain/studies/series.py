@@ -52,7 +52,7 @@ def read_study(arguments: Sequence[str | Path]) -> Study:
     runs = find_runs(arguments)
     if early := next((run for run in runs if not (run.sweep or _has_begun(run))), None):
         raise UserError(f"{early.name} has not begun to train, so there is nothing to report yet.")
-    shared = os.path.commonpath([run.folder.parent for run in runs] or ["/"])
+    shared = os.path.commonpath([run.folder.parent for run in runs] or [Path()])
     runs = [replace(run, name=str(run.folder.relative_to(shared)), problem=_problem(run)) for run in runs]
     begun = {run.name: run for run in runs if _has_begun(run)}
     # An unfinished library lacks experts, so it is not yet like the other seeds.

@@ -13,7 +13,7 @@ class Page(HTMLParser):
         self.tables = {}
         """By caption: the rows of the last such table."""
         self.attributes = {}
-        """By text: the attributes of the last such cell."""
+        """By caption and text: the attributes of the last such cell."""
         self._caption = self._cell = None
         self.feed(path.read_text())
 
@@ -38,7 +38,7 @@ class Page(HTMLParser):
                 self._caption = text
             else:
                 self.tables[self._caption][-1].append(text)
-                self.attributes[text] = attributes
+                self.attributes[self._caption, text] = attributes
 
     def handle_data(self, data):
         self.text.append(data)

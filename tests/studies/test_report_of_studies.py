@@ -40,7 +40,7 @@ def test_a_sweep_has_a_band_for_each_setting_and_lists_what_is_unfinished(tmp_pa
         ["0.1", "3", "2", "2.000", "2.000 ± 2.5"],
         ["0.2", "1 (+1 unfinished)", "2", "3.000", "0.5000"],
     ]
-    assert page.attributes["0.5000"] == {"style": "--shade: 1.00"}
+    assert page.attributes["Settings", "0.5000"] == {"style": "--shade: 1.00"}
     assert page.tables["Not finished: 2"][1:] == [
         ["train.lr=0.2/seed-1", "stopped at step 1"],
         ["train.lr=0.2/seed-2", f"failed: {AWKWARD}"],
@@ -102,7 +102,8 @@ def test_losses_of_other_models_are_not_ranked_and_a_line_keeps_its_colour(tmp_p
     for step in (1, 2):
         keep(runs[1], step, {"loss": 6.0, "bleu": 20.0})
     page, lines = reported(*runs)
-    assert (page.attributes["6.000"], page.attributes["20.00"]) == ({}, {"style": "--shade: 1.00"})
+    assert page.attributes["Scores", "6.000"] == {}
+    assert page.attributes["Scores", "20.00"] == {"style": "--shade: 1.00"}
     assert lines[-1][1] == lines[1][1] != lines[0][1]
 
 
@@ -121,9 +122,9 @@ def test_a_sweep_of_libraries_has_each_expert_over_its_seeds(tmp_path):
         ["copied", "lora", "", "", ""],
     ]
     assert page.tables["Experts: 1"][1] == [AWKWARD, "unfinished", "1", "9.000"]
-    matrix = page.tables["Each expert's bleu on each task of test.jsonl"]
-    assert matrix == [["Expert", "x"], [AWKWARD, "30.50 ± 6.4"], ["copied", "5.000"]]
-    assert page.attributes["5.000"] == {"class": "marked"}
+    matrix = "Each expert's bleu on each task of test.jsonl"
+    assert page.tables[matrix] == [["Expert", "x"], [AWKWARD, "30.50 ± 6.4"], ["copied", "5.000"]]
+    assert page.attributes[matrix, "5.000"] == {"class": "marked"}
     assert dict(zip(*page.tables["Scores"], strict=True))["oracle.bleu"] == "30.50 ± 6.4"
     assert lines[0][0] == [[1, 2], [4, 2], [4, 1], [4, 3]]
 
