@@ -21,6 +21,7 @@ from dstrain.kernels.cross_entropy_hessian import twice_differentiable_cross_ent
 from dstrain.kernels.divergence import Head, cross_entropy_and_divergence
 from dstrain.kernels.sdpa import without_cudnn_attention
 from dstrain.models.attention.packing import Packing
+from dstrain.models.choosing import score_columns, score_targets
 from dstrain.models.hf.architecture import Architecture
 from dstrain.models.hf.model_types import model_type_of
 from dstrain.models.hf.warning import warn_once
@@ -114,6 +115,10 @@ class AutoregressiveNetwork(Network):
         """Return the last hidden states of all the inputs, laid end to end: [tokens, width]."""
 
     @abstractmethod
+    def shared_states(self, batch: Predictions) -> Tensor:
+        """Return the states that predict the targets, reading once what neighbouring examples share."""
+
+    @abstractmethod
     def padded_logits(self, batch: Predictions, perturb: Perturbation | None) -> Tensor:
         """Return the logits of the model's own forward pass: [examples, longest input, vocabulary]."""
 
@@ -162,6 +167,14 @@ class AutoregressiveNetwork(Network):
             return -F.cross_entropy(self._logits(batch), targets, reduction="none")
         losses = partial(token_cross_entropies, targets=targets, softcap=self.softcap)
         return -self.through_head(self._states(batch), losses)
+
+    @torch.no_grad()
+    def score_targets(self, batch: Predictions) -> tuple[Tensor, Tensor]:
+        """Return `log_probabilities`, and whether each target is the token that greedy search would take."""
+        if not self.packs:
+            return score_columns(self._logits(batch), self._target_rows(batch))
+        targets = to_device(batch.targets.astype(np.int64), self.device)
+        return score_targets(self, self.shared_states(batch), targets)
 
     def trim_vocabulary(self, kept: np.ndarray) -> None:
         if not self.packs:

@@ -11,11 +11,12 @@ from dstrain.distributed.devices import to_device
 from dstrain.models.adapters.mask_offset import MASK_OFFSET
 from dstrain.models.attention import packed
 from dstrain.models.attention.packing import Packing
-from dstrain.models.attention.patterns import FULL
+from dstrain.models.attention.patterns import CAUSAL, FULL
+from dstrain.models.attention.prefixes import SharedPrefixes
 from dstrain.models.autoregressive import AutoregressiveNetwork, Padded, Perturbation, Predictions, perturbing
 from dstrain.models.hf.architecture import Architecture
 from dstrain.models.masked import EncoderPass
-from dstrain.models.rotary import rotating_by_example
+from dstrain.models.rotary import rotating_by_example, short_context
 
 
 class CausalNetwork(AutoregressiveNetwork):
@@ -60,6 +61,18 @@ class CausalNetwork(AutoregressiveNetwork):
         packing = Packing([len(ids) for ids in batch.inputs], self.device)
         embeddings = self.embed(batch.inputs)
         return self.decode(perturb(embeddings, packing, 0) if perturb else embeddings, packing)
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether a token's state depends only on the tokens before it. With LongRoPE the length matters."""
+        return self.packs and self.pattern == CAUSAL and not short_context(self.architecture.config)
+
+    def shared_states(self, batch: Predictions) -> Tensor:
+        if not self.shares_prefixes:
+            return self._states(batch)
+        shared = SharedPrefixes(batch.inputs, self.device)
+        states = self.decode(self.embed(shared.spans), shared.packing, shared.positions, shared)
+        return states.index_select(0, to_device(shared.places[batch.places], self.device))
 
     def padded_logits(self, batch: Predictions, perturb: Perturbation | None) -> Tensor:
         rows = Padded(batch.inputs, self.device)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import Tensor
 
 from dstrain.distributed.devices import to_device
@@ -46,6 +47,33 @@ def log_probabilities(network: Network, hidden: Tensor, targets: Tensor, guidanc
         )
 
     return network.through_head(hidden, score)
+
+
+def score_targets(network: Network, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `log_probabilities`, and whether each target is the likeliest token at its position."""
+    columns = network.vocabulary.rows(targets)
+
+    def score(features: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        chunks = _chunks(features, weight, bias, network.softcap, guidance=0.0)
+        log_p, is_greedy = zip(*(score_columns(own, columns[rows]) for rows, own in chunks), strict=True)
+        return torch.cat(log_p), torch.cat(is_greedy)
+
+    return network.through_head(hidden, score)
+
+
+def score_columns(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the log-probability of one column of each row of `logits`, and whether it is the row's best."""
+    return -F.cross_entropy(logits, columns, reduction="none"), logits.argmax(1) == columns
+
+
+def sampling_probabilities(logits: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
+    """Return the distribution to sample from. In float32, its running sum would lose the rare tokens."""
+    tempered = logits.double() / temperature
+    if top_k:
+        tempered = transformers.TopKLogitsWarper(top_k)(None, tempered)
+    if top_p < 1:
+        tempered = transformers.TopPLogitsWarper(top_p)(None, tempered)
+    return tempered.softmax(1)
 
 
 def draw_columns(probabilities: Tensor, draws: Tensor) -> Tensor:

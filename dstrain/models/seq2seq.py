@@ -1,14 +1,18 @@
 """The `Network` for encoder-decoder (seq2seq) models."""
 
+from itertools import compress, pairwise
 from typing import Any
 
+import numpy as np
 import transformers
 from torch import Tensor
 
+from dstrain.distributed.devices import to_device
 from dstrain.models.attention import t5
 from dstrain.models.attention.packing import Packing
 from dstrain.models.attention.t5 import BiasedAttention
 from dstrain.models.autoregressive import AutoregressiveNetwork, Padded, Perturbation, Predictions, perturbing
+from dstrain.models.hf.architecture import Architecture
 
 
 class Seq2SeqNetwork(AutoregressiveNetwork):
@@ -40,6 +44,17 @@ class Seq2SeqNetwork(AutoregressiveNetwork):
             source, target = perturb(source, sources, 1), perturb(target, inputs, 0)
         return self.decode(target, inputs, self.encode(source, sources), sources)
 
+    def shared_states(self, batch: Predictions) -> Tensor:
+        is_new = np.array([True, *(not np.array_equal(*pair) for pair in pairwise(batch.sources))])
+        distinct = list(compress(batch.sources, is_new))
+        once, sources, inputs = (
+            Packing(list(map(len, part)), self.device) for part in (distinct, batch.sources, batch.inputs)
+        )
+        copies = once.bounds[is_new.cumsum() - 1][sources.span] + sources.position
+        encoded = self.encode(self.embed(distinct), once).index_select(0, to_device(copies, self.device))
+        states = self.decode(self.embed(batch.inputs), inputs, encoded, sources)
+        return states.index_select(0, to_device(batch.places, self.device))
+
     def padded_logits(self, batch: Predictions, perturb: Perturbation | None) -> Tensor:
         sources, inputs = Padded(batch.sources, self.device), Padded(batch.inputs, self.device)
         stacks = (self.model.get_encoder(), self.model.get_decoder()) if perturb else ()
@@ -55,6 +70,12 @@ class Seq2SeqNetwork(AutoregressiveNetwork):
         self.routing.record(output.get("encoder_router_logits"), sources.packing, sources.slots)
         self.routing.record(output.get("decoder_router_logits"), inputs.packing, inputs.slots)
         return output.logits
+
+
+def first_decoder_input(architecture: Architecture) -> int:
+    """Return `decoder_start`, but for mBART the language tag, which follows EOS at the end of a target."""
+    closing = architecture.tokenizer.target_frame[1]
+    return closing[-1] if len(closing) > 1 else decoder_start(architecture.config)
 
 
 def decoder_start(config: Any) -> int:

@@ -213,9 +213,8 @@ class Diffusion(MaskedMethod):
             return super().generate(cast(MaskedNetwork, network), request)
         decoding, layout = request.decoding, cast(CanvasLayout, self.layout)
         prompts, lengths = requests.fitted_prompts(layout, request, self._model, self._context)
-        may_end = not (decoding.length or decoding.gold_length or decoding.end_tokens == "banned")
         reader = self._chat.reader if self._chat else None
-        return self._writer(network, decoding, may_end, reader).respond(prompts, lengths, request)
+        return self.writer(network, decoding, decoding.may_end, reader).respond(prompts, lengths, request)
 
     def infill_decoding(self, texts: Sequence[Gapped], options: Mapping[str, Any]) -> DiffusionDecoding:
         """Return the decoding settings for `infill`, and refuse texts or `options` that it cannot take."""
@@ -225,7 +224,7 @@ class Diffusion(MaskedMethod):
         self, network: Denoiser, texts: Sequence[Gapped], decoding: DiffusionDecoding, batch_tokens: int
     ) -> list[str]:
         """Fill in the gaps of each text, with settings from `infill_decoding`, and return the whole texts."""
-        return self._writer(network, decoding, may_end=False).infill(texts, self._frame, batch_tokens)
+        return self.writer(network, decoding, may_end=False).infill(texts, self._frame, batch_tokens)
 
     def elbos(self, network: Denoiser, request: Request) -> list[Elbo]:
         return self._estimate(network, request, guidance=0.0)
@@ -243,6 +242,22 @@ class Diffusion(MaskedMethod):
             return super().log_likelihoods(cast(MaskedNetwork, network), examples, batch_tokens)
         request = Request(examples, range(len(examples)), self.settings.decoding, batch_tokens)
         return [elbo[:2] for elbo in self.elbos(network, request)]
+
+    def writer(
+        self, network: Denoiser, decoding: DiffusionDecoding, may_end: bool, reader: ReplyReader | None = None
+    ) -> Writer:
+        """Return what runs the sampler on token ids. `may_end` lets it write end tokens."""
+        ranking = partial(self.rank_proposals, decoding=decoding)
+        tokenizer = self.architecture.tokenizer
+        writable = tokenizer.parsed_ids | (reader.token_ids if reader else frozenset())
+        return Writer(Sampler(network, self._model, decoding, ranking, may_end, writable), tokenizer, reader)
+
+    def estimator(self, network: Denoiser, request: Request, guidance: float) -> ElboEstimator:
+        """Return what estimates the ELBO of tokens, with the request's draws, seed and block size."""
+        model, decoding = self._model, request.decoding
+        if model.block_size and decoding.block_size:
+            model = model.model_copy(update={"block_size": decoding.block_size})
+        return ElboEstimator(network, model, request.draws, decoding.seed, request.batch_tokens, guidance)
 
     @property
     def _chat(self) -> Chat | None:
@@ -312,20 +327,8 @@ class Diffusion(MaskedMethod):
             return None
         return partial(rerank, decoding, partial(self.rank_proposals, decoding=decoding))
 
-    def _writer(
-        self, network: Denoiser, decoding: DiffusionDecoding, may_end: bool, reader: ReplyReader | None = None
-    ) -> Writer:
-        ranking = partial(self.rank_proposals, decoding=decoding)
-        tokenizer = self.architecture.tokenizer
-        writable = tokenizer.parsed_ids | (reader.token_ids if reader else frozenset())
-        return Writer(Sampler(network, self._model, decoding, ranking, may_end, writable), tokenizer, reader)
-
     def _estimate(self, network: Denoiser, request: Request, guidance: float) -> list[Elbo]:
         # Blocks score a long text in the chunks of a causal model's `loss`, and full attention in training's.
         chunk_length = self._context if self.settings.block_size else self.max_length
         documents = requests.fitted_responses(self.layout, request.examples, chunk_length, self._context)
-        model, seed = self._model, request.decoding.seed
-        if model.block_size and request.decoding.block_size:
-            model = model.model_copy(update={"block_size": request.decoding.block_size})
-        estimator = ElboEstimator(network, model, request.draws, seed, request.batch_tokens, guidance)
-        return estimator(documents, request.keys)
+        return self.estimator(network, request, guidance)(documents, request.keys)

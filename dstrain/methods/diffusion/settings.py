@@ -50,6 +50,11 @@ class DiffusionDecoding(Decoding):
             raise ValueError("MBR chooses among samples, and greedy ones are all alike. Give a temperature.")
         return self
 
+    @property
+    def may_end(self) -> bool:
+        """Whether a response may hold end tokens."""
+        return not (self.length or self.gold_length or self.end_tokens == "banned")
+
 
 class DiffusionSettings(MethodSettings):
     """The settings of `diffusion`: attention, the noise levels, the loss, the token layout and decoding.

@@ -76,11 +76,15 @@ class MaskedMethod(Method):
 
     def generate(self, network: MaskedNetwork, request: Request) -> list[Generation]:
         self._check_length(network, request)
-        examples = self._sources(request.examples)
-        drafts: list[Draft] = []
-        for run in runs_within([self._size(example, 0) for example in examples], request.batch_tokens):
-            drafts += self._best_drafts(network, examples[run], run.start, request)
+        drafts = self._drafts(network, self._sources(request.examples), request)
         return [self._generation(draft, request.keep_steps) for draft in drafts]
+
+    def writes_responses(
+        self, network: MaskedNetwork, examples: Sequence[Tokens], request: Request
+    ) -> list[bool]:
+        """Decode examples that fit `max_length`, and return whether each comes out as its own response."""
+        pairs = zip(examples, self._drafts(network, list(examples), request), strict=True)
+        return [draft.steps[-1] == own.ids[own.roles == Role.RESPONSE].tolist() for own, draft in pairs]
 
     def log_likelihoods(
         self, network: MaskedNetwork, examples: Sequence[Example], batch_tokens: int
@@ -161,6 +165,10 @@ class MaskedMethod(Method):
         targets = to_device(np.concatenate(responses, dtype=np.int64), network.device)
         scores = log_probabilities(network, canvas.states(canvas.blank()), targets)
         return ((response.sum().item(), len(response)) for response in scores.cpu().split(lengths))
+
+    def _drafts(self, network: MaskedNetwork, examples: list[Tokens], request: Request) -> list[Draft]:
+        runs = runs_within([self._size(example, 0) for example in examples], request.batch_tokens)
+        return [one for run in runs for one in self._best_drafts(network, examples[run], run.start, request)]
 
     def _best_drafts(
         self, network: MaskedNetwork, examples: list[Tokens], first: int, request: Request

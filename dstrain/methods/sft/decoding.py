@@ -1,7 +1,7 @@
 """Greedy, beam and sampled generation for a batch of prompts, on transformers' own search loop."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ def complete(
     decoding: Decoding,
     stop_ids: Sequence[int],
     decoder_start: int | None,
+    has_ended: Callable[[list[int]], bool] | None = None,
 ) -> list[list[int]]:
     """Generate a continuation of each prompt, and return its ids without the token that ends it.
 
@@ -35,6 +36,7 @@ def complete(
         decoding: The search or sampling settings.
         stop_ids: The tokens that end a response. The first also serves as padding.
         decoder_start: The first input of a seq2seq model's decoder, or None for a causal model.
+        has_ended: Tells from a response's ids so far that it needs no more. A beam search ignores it.
     """
     if network.pattern != CAUSAL:
         raise UserError(
@@ -53,6 +55,15 @@ def complete(
         processors.append(TrainedOrCopied(vocabulary.kept, to_device(ids, device)))
     if decoding.temperature:
         processors += _sampling(decoding, keys, start)
+
+    def ids_written(sequences: Tensor) -> list[list[int]]:
+        return (
+            vocabulary.kept[sequences[:, start:]] if vocabulary.trimmed else sequences[:, start:]
+        ).tolist()
+
+    criteria = transformers.StoppingCriteriaList()
+    if has_ended and decoding.beams == 1:
+        criteria.append(lambda own, _, **__: torch.tensor([*map(has_ended, ids_written(own))], device=device))
     network.model.generation_config = transformers.GenerationConfig(
         max_new_tokens=decoding.max_new_tokens,
         num_beams=decoding.beams,
@@ -66,11 +77,13 @@ def complete(
         attention_mask=to_device(mask, device),
         generation_config=network.model.generation_config,
         logits_processor=processors,
+        stopping_criteria=criteria,
         # Ranks hold the same prompts, but unlike devices may round differently and end at other steps.
         synced_gpus=network.is_sharded,
-    )[:, start:]
-    written = vocabulary.kept[written] if vocabulary.trimmed else written
-    return [list(itertools.takewhile(lambda token: token not in stop_ids, row)) for row in written.tolist()]
+    )
+    return [
+        list(itertools.takewhile(lambda token: token not in stop_ids, row)) for row in ids_written(written)
+    ]
 
 
 def _pad(prompts: Sequence[np.ndarray], filler: int, on_left: bool) -> tuple[np.ndarray, np.ndarray]:

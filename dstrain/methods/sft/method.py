@@ -33,7 +33,7 @@ from dstrain.methods.sft.templates import adopt, adopt_tool_format, choose_templ
 from dstrain.models.autoregressive import AutoregressiveNetwork, Predictions
 from dstrain.models.hf.architecture import Architecture
 from dstrain.models.hf.generation import listed_ids
-from dstrain.models.seq2seq import decoder_start
+from dstrain.models.seq2seq import first_decoder_input
 
 log = logging.getLogger(__name__)
 
@@ -251,9 +251,7 @@ class Sft(Method):
 
     @property
     def _decoder_start(self) -> int:
-        closing = self.architecture.tokenizer.target_frame[1]
-        # mBART's target ends with EOS and its language tag, and its decoder begins with that tag.
-        return closing[-1] if len(closing) > 1 else decoder_start(self.architecture.config)
+        return first_decoder_input(self.architecture)
 
     @cached_property
     def _stop_ids(self) -> list[int]:

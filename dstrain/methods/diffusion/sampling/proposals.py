@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import transformers
 from torch import Tensor
 
 from dstrain.distributed.devices import to_device
@@ -13,7 +12,7 @@ from dstrain.kernels.philox import random_uniform
 from dstrain.methods.diffusion.settings import DiffusionDecoding
 from dstrain.methods.masked.streams import Stream
 from dstrain.models.attention.packing import Packing
-from dstrain.models.choosing import TokenChooser, draw_columns
+from dstrain.models.choosing import TokenChooser, draw_columns, sampling_probabilities
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,8 @@ def propose(
 
     def choose(rows: slice, logits: Tensor) -> tuple[Tensor, ...]:
         if decoding.temperature:
-            columns = draw_columns(_for_sampling(logits, decoding), masks.token_draws[rows])
+            tempered = sampling_probabilities(logits, decoding.temperature, decoding.top_k, decoding.top_p)
+            columns = draw_columns(tempered, masks.token_draws[rows])
         else:
             columns = logits.argmax(1, keepdim=True)
         probabilities = logits.softmax(1)
@@ -107,13 +107,3 @@ def rerank(
     owners, positions = torch.from_numpy(responses.span), torch.from_numpy(responses.position)
     masks = draw_masks(decoding.seed, owners, positions, step, torch.tensor(keys)[owners], 0, hidden.device)
     return propose(chooser, hidden, masks, decoding, ranking)[2]
-
-
-def _for_sampling(logits: Tensor, decoding: DiffusionDecoding) -> Tensor:
-    # In float32, a running sum over a large vocabulary would lose the rare tokens.
-    tempered = logits.double() / decoding.temperature
-    if decoding.top_k:
-        tempered = transformers.TopKLogitsWarper(decoding.top_k)(None, tempered)
-    if decoding.top_p < 1:
-        tempered = transformers.TopPLogitsWarper(decoding.top_p)(None, tempered)
-    return tempered.softmax(1)

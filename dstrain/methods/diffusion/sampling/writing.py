@@ -1,7 +1,7 @@
 """Turn prompts and texts with gaps into samples, and finished samples into text."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -31,12 +31,7 @@ class Writer:
         self, prompts: Sequence[np.ndarray], lengths: Sequence[int], request: Request
     ) -> list[Generation]:
         """Write at most `lengths[i]` tokens after each prompt's ids."""
-        count = self.sampler.decoding.mbr
-        samples = [
-            self.sampler.start(np.pad(ids, (0, length)), np.arange(len(ids) + length) >= len(ids), key, copy)
-            for ids, length, key in zip(prompts, lengths, request.keys, strict=True)
-            for copy in range(count)
-        ]
+        count, samples = self.sampler.decoding.mbr, self._samples(prompts, lengths, request.keys)
         steps: list[list[str]] = [[] for _ in samples]
 
         def after_step(index: int, sample: Sample) -> None:
@@ -50,6 +45,24 @@ class Writer:
         self.sampler.run(samples, request.batch_tokens, after_step)
         best = self._best([self._until_end(sample.settled) for sample in samples])
         return [replace(self._read(samples[index]), steps=tuple(steps[index])) for index in best]
+
+    def continue_ids(
+        self,
+        prompts: Sequence[np.ndarray],
+        length: int,
+        request: Request,
+        has_ended: Callable[[list[int]], bool],
+    ) -> list[list[int]]:
+        """Return the ids that `respond` writes. A sample also stops once its settled ids `has_ended`."""
+        samples = self._samples(prompts, [length] * len(prompts), request.keys)
+
+        def after_step(index: int, sample: Sample) -> None:
+            if self._has_ended(settled := sample.settled) or has_ended(settled):
+                sample.stop()
+
+        self.sampler.run(samples, request.batch_tokens, after_step)
+        written = [self._until_end(sample.settled) for sample in samples]
+        return [written[index] for index in self._best(written)]
 
     def infill(
         self, texts: Sequence[Gapped], frame: tuple[list[int], list[int]], batch_tokens: int
@@ -67,6 +80,15 @@ class Writer:
         best = self._best([sample.settled for sample in samples])
         return [
             self._joined(*own) for own in zip(texts, bounds, (samples[index] for index in best), strict=True)
+        ]
+
+    def _samples(
+        self, prompts: Sequence[np.ndarray], lengths: Sequence[int], keys: Sequence[int]
+    ) -> list[Sample]:
+        return [
+            self.sampler.start(np.pad(ids, (0, length)), np.arange(len(ids) + length) >= len(ids), key, copy)
+            for ids, length, key in zip(prompts, lengths, keys, strict=True)
+            for copy in range(self.sampler.decoding.mbr)
         ]
 
     def _encode(self, part: str | int) -> list[int]:
