@@ -4,6 +4,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 OPTIONAL = {
+    "lm-eval": ["lm_eval>=0.4.13,<0.5"],
     "report": ["matplotlib>=3.11,<4"],
     "retrieval": ["sentence-transformers>=6.3,<7"],
     "tensorboard": ["tensorboard>=2.22,<3"],
@@ -45,6 +46,7 @@ setup(
         "rouge-score>=0.1.2,<0.2",
         "sacrebleu>=2.6,<3",
         "safetensors>=0.8,<0.9",
+        "scipy>=1.17,<2",
         "sentencepiece>=0.2,<0.3",
         "tokenizers>=0.23,<0.24",
         "torch>=2.11",

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from dstrain.api.experts import add_expert, route
     from dstrain.api.export import export
     from dstrain.api.generate import generate
+    from dstrain.api.lm_eval import lm_eval
     from dstrain.api.load import load
     from dstrain.api.merge import merge
     from dstrain.api.plan import plan
@@ -29,8 +30,8 @@ if TYPE_CHECKING:
     from dstrain.api.train import train, train_experts
 
 __all__ = [
-    "DstrainError", "UserError", "add_expert", "bench", "evaluate", "export", "generate", "load", "merge",
-    "plan", "report", "route", "status", "train", "train_experts",
+    "DstrainError", "UserError", "add_expert", "bench", "evaluate", "export", "generate", "lm_eval",
+    "load", "merge", "plan", "report", "route", "status", "train", "train_experts",
 ]  # fmt: skip
 
 __version__ = "0.2.0.dev0"

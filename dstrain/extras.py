@@ -4,6 +4,8 @@ import importlib.util
 
 from dstrain.errors import UserError
 
+_MODULES = {"lm-eval": "lm_eval", "report": "matplotlib", "retrieval": "sentence_transformers"}
+
 
 def require(extra: str, feature: str) -> None:
     """Raise a `UserError` with the pip command unless the library behind an extra is installed.
@@ -12,6 +14,6 @@ def require(extra: str, feature: str) -> None:
         extra: The name in `pip install 'dstrain[NAME]'`.
         feature: What needs the library, as the subject of the message, such as "Retrieval".
     """
-    module = {"report": "matplotlib", "retrieval": "sentence_transformers"}.get(extra, extra)
+    module = _MODULES.get(extra, extra)
     if importlib.util.find_spec(module) is None:
         raise UserError(f"{feature} needs {module}. Install it with: pip install 'dstrain[{extra}]'")

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 from dstrain.cli import app
 
 ROOT = Path(__file__).parents[1]
-LIGHT = ("bench", "doctor", "evaluate", "experts", "report", "submit", "train")
+LIGHT = ("bench", "doctor", "evaluate", "experts", "lm_eval", "report", "submit", "train")
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_every_imported_library_is_declared(declared):
     modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     modules += [name.name for node in nodes if isinstance(node, ast.Import) for name in node.names]
     libraries = {module.partition(".")[0] for module in modules} - sys.stdlib_module_names - {"dstrain"}
-    extras = [declared["extras_require"][name] for name in ("report", "retrieval", "wandb")]
+    extras = [declared["extras_require"][name] for name in ("lm-eval", "report", "retrieval", "wandb")]
     names = {*map(normal, declared["install_requires"]), *(normal(one) for extra in extras for one in extra)}
     provided = {
         module

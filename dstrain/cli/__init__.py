@@ -17,6 +17,7 @@ from dstrain.cli.evaluate import evaluate
 from dstrain.cli.experts import experts
 from dstrain.cli.export import export
 from dstrain.cli.generate import generate
+from dstrain.cli.lm_eval import lm_eval
 from dstrain.cli.plan import plan
 from dstrain.cli.prepare import prepare
 from dstrain.cli.preview import preview
@@ -38,7 +39,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 _TRAINING = (train, preview, prepare, plan, bench, submit, status, report)
-for command in (*_TRAINING, export, generate, chat, evaluate, recipes, doctor):
+for command in (*_TRAINING, export, generate, chat, evaluate, lm_eval, recipes, doctor):
     app.command(cls=SubmitCommand if command is submit else None)(command)
 app.add_typer(experts, name="experts")
 

@@ -1,0 +1,88 @@
+"""What comes of the harness's results: the scores to print, the results file, and a run's record of them."""
+
+import importlib.metadata
+import json
+import math
+import time
+from collections.abc import Mapping
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from lm_eval.utils import handle_non_serializable
+
+from dstrain.errors import explaining_os_error
+from dstrain.inference.harness.settings import HarnessSettings
+from dstrain.inference.kept_scores import home_of
+from dstrain.inference.model import Model
+from dstrain.inference.replicas import Replicas
+from dstrain.runs.evaluations import Evaluation, write_evaluation
+from dstrain.storage import atomic
+
+_NOT_OPTIONS = {"tasks", "include_path", "confirm_run_unsafe_code", "output", "log_samples"}
+_NOT_OPTIONS |= {"bootstrap_iters", "checkpoint", "batch_tokens", "keep_steps"}
+"""The settings that change no score of a given task and given weights."""
+
+
+def scores_in(results: Mapping[str, Any]) -> dict[str, dict[str, float | None]]:
+    """Return each task's and group's scores. A score without a filter loses the harness's `,none`.
+
+    Example:
+        >>> scores_in({"results": {"a": {"alias": "a", "acc,none": 0.5, "acc_stderr,none": "N/A"}, "b": {}}})
+        {'a': {'acc': 0.5}}
+    """
+    scores = {
+        task: {
+            key.removesuffix(",none"): float(value) if math.isfinite(value) else None
+            for key, value in own.items()
+            if "," in key and isinstance(value, Real)
+        }
+        for task, own in results["results"].items()
+    }
+    return {task: own for task, own in scores.items() if own}
+
+
+def write_results(
+    path: Path, results: Mapping[str, Any], replicas: Replicas, settings: HarnessSettings, are_bounds: bool
+) -> None:
+    """Write the harness's results as they are, with the settings that gave them."""
+    loaded = replicas.loaded
+    name = loaded.method.architecture.name if isinstance(loaded, Model) else str(loaded.library.path)
+    config = settings.model_dump(mode="json") | replicas.inference.model_dump(mode="json")
+    about = {
+        "config": {"model": name, "step": _step(replicas), **config},
+        "likelihoods_are_bounds": are_bounds,
+        "date": time.time(),
+        **{
+            f"{library}_version": importlib.metadata.version(library)
+            for library in ("lm_eval", "transformers")
+        },
+    }
+    text = json.dumps({**results, **about}, indent=2, default=handle_non_serializable)
+    with explaining_os_error(f"Cannot write {path}"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        atomic.write_text(path, text + "\n")
+
+
+def keep_scores(replicas: Replicas, settings: HarnessSettings, scores: dict[str, Any]) -> None:
+    """Keep the scores in the model's folder if that is a run or a library, for `report` and `compare`."""
+    if not (home := home_of(replicas.model)):
+        return
+    options: dict[str, Any] = {}
+    for part in (settings, replicas.inference):
+        options |= part.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_OPTIONS)
+    info = replicas.loaded.export_info if isinstance(replicas.loaded, Model) else None
+    evaluation = Evaluation(
+        step=_step(replicas),
+        data="lm-eval",
+        options=options,
+        scores=scores,
+        asked={"tasks": sorted(scores)},
+        weights=info.checkpoint if info else None,
+    )
+    write_evaluation(home, evaluation)
+
+
+def _step(replicas: Replicas) -> int | None:
+    info = replicas.loaded.export_info if isinstance(replicas.loaded, Model) else None
+    return info.step if info else None
