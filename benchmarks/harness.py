@@ -61,7 +61,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--rows", type=int, nargs=3, help="of each task: 60 40 10, or with --diffusion 8 4 2")
+    parser.add_argument("--rows", type=int, nargs=3, help="of each task: 60 40 10, or with --diffusion 6 3 2")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[4, 16, 64], help="of the harness")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--diffusion", metavar="MODEL", help="run the tasks on this model instead")
@@ -71,7 +71,7 @@ def main() -> None:
     model = options.diffusion or options.model
     if not Path(model).is_dir():
         fetch_metadata(model), fetch_weights(model)
-    rows = dict(zip(TASKS, options.rows or ([8, 4, 2] if options.diffusion else [60, 40, 10]), strict=True))
+    rows = dict(zip(TASKS, options.rows or ([6, 3, 2] if options.diffusion else [60, 40, 10]), strict=True))
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_tasks(options.data, folder, rows)

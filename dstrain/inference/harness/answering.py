@@ -19,7 +19,6 @@ from dstrain.inference.harness.backend import Backend, HarnessInference
 from dstrain.inference.harness.diffusion import DiffusionBackend
 from dstrain.inference.harness.masked import MaskedBackend
 from dstrain.inference.harness.queries import Query
-from dstrain.inference.model import Model
 from dstrain.inference.replicas import Replicas
 from dstrain.methods.base import Method
 from dstrain.methods.diffusion.method import Diffusion
@@ -47,9 +46,6 @@ class HarnessReplicas(Replicas):
 
     inference: HarnessInference
 
-    def model_of(self, expert: str | None) -> Model:
-        return self.loaded.model(str(expert)) if isinstance(self.loaded, Experts) else self.loaded
-
     def respond(self, kind: str, queries: Sequence[Query]) -> list[Any]:
         """On rank 0: have all ranks answer queries of one type of request."""
         self._order((kind, queries))
@@ -76,8 +72,9 @@ class HarnessReplicas(Replicas):
     def _ask(
         self, expert: str | None, rows: list[Any], keys: list[int], fields: Collection[str]
     ) -> list[Answer]:
-        model, [kind] = self.model_of(expert), fields
-        if self.check:  # a model that came loaded, or an expert, has not been through it
+        model = self.loaded.model(str(expert)) if isinstance(self.loaded, Experts) else self.loaded
+        [kind] = fields
+        if self.check:
             self.check(model.method)
         respond = getattr(backend_for(model.method, self.inference), kind)
         lost: list[set[str]] = [set() for _ in rows]

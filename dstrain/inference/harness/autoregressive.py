@@ -88,7 +88,8 @@ class AutoregressiveBackend(Backend):
                 update={"max_new_tokens": min(decoding.max_new_tokens, positions - 1)}
             )
         prompts = [self.encoding.prompt(query, decoding.max_new_tokens) for query in queries]
-        budget, ends, texts = self.inference.batch_tokens, self._end_ids(), {}
+        budget, ends = self.inference.batch_tokens, self._end_ids()
+        texts: dict[int, str] = {}
         is_cached = _shares_prefixes(network) and network.model_type.caches and decoding.beams == 1
 
         def rows_that_fit(longest: int) -> int:

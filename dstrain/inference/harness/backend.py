@@ -114,7 +114,8 @@ class Backend(ABC):
         return [by_row.get(row, 0.0) for row in range(len(queries))]  # an empty text has no windows
 
     def generate_until(self, network: Any, queries: Sequence[Query]) -> list[str]:
-        alike, texts = defaultdict(list), {}
+        alike = defaultdict(list)
+        texts: dict[int, str] = {}
         for row, query in enumerate(queries):
             alike[query.decoding].append(row)
         for asked, rows in alike.items():

@@ -48,7 +48,7 @@ class PlainEncoding:
     def prompt(self, query: Query, new_tokens: int) -> np.ndarray:
         """Return the ids of a context that `new_tokens` are to follow."""
         room = self.length if self.is_seq2seq else self.length - new_tokens
-        ids = self._framed([query.prompt])[0] or [self._prefix]
+        ids = self._framed([query.prompt], always=self.is_seq2seq)[0] or [self._prefix]
         return np.array(_end_of(ids, _checked_room(room, new_tokens, query), query))
 
     @cached_property
@@ -65,11 +65,11 @@ class PlainEncoding:
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         return self.tokenizer.stock(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
 
-    def _framed(self, texts: Sequence[str]) -> list[list[int]]:
-        """Encode texts with the tokenizer's own BOS and EOS, unless a chat template has begun them."""
+    def _framed(self, texts: Sequence[str], always: bool = False) -> list[list[int]]:
+        """Encode texts with the tokenizer's own BOS and EOS. One that begins with BOS usually has its own."""
         (before, after), prefix = self.tokenizer.frame, self.tokenizer.stock.decode(self._prefix)
         return [
-            ids if text.startswith(prefix) else before + ids + after * self.closes
+            ids if text.startswith(prefix) and not always else before + ids + after * self.closes
             for text, ids in zip(texts, self._encode(texts), strict=True)
         ]
 

@@ -64,7 +64,7 @@ class DstrainLM(LM):
         warn_once(log, "The chat template takes no system message, so that is left out, as in the harness.")
         return self.apply_chat_template(others, add_generation_prompt)
 
-    def _rendered(self, turns: list[dict[str, str]], opens_reply: bool) -> str:
+    def _rendered(self, turns: list[dict[str, Any]], opens_reply: bool) -> str:
         chat: Any = getattr(self._method.layout, "chat", None)
         if opens_reply and getattr(
             chat, "prefills", False

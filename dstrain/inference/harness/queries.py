@@ -29,7 +29,7 @@ class TaskDecoding:
     def of(cls, generation_kwargs: Mapping[str, Any]) -> Self:
         given = normalize_gen_kwargs(dict(generation_kwargs), default_max_gen_toks=0)
         samples = given.pop("do_sample")
-        sampling = {
+        sampling: dict[str, Any] = {
             "temperature": float(given.pop("temperature", 0)) or 1.0,
             "top_p": given.pop("top_p", None) or 1.0,
             "top_k": max(given.pop("top_k", None) or 0, 0),

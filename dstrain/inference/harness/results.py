@@ -16,6 +16,7 @@ from dstrain.inference.harness.settings import HarnessSettings
 from dstrain.inference.kept_scores import home_of
 from dstrain.inference.model import Model
 from dstrain.inference.replicas import Replicas
+from dstrain.models.hf.export_info import ExportInfo
 from dstrain.runs.evaluations import Evaluation, write_evaluation
 from dstrain.storage import atomic
 
@@ -46,11 +47,11 @@ def write_results(
     path: Path, results: Mapping[str, Any], replicas: Replicas, settings: HarnessSettings, are_bounds: bool
 ) -> None:
     """Write the harness's results as they are, with the settings that gave them."""
-    loaded = replicas.loaded
+    loaded, info = replicas.loaded, _export_info(replicas)
     name = loaded.method.architecture.name if isinstance(loaded, Model) else str(loaded.library.path)
     config = settings.model_dump(mode="json") | replicas.inference.model_dump(mode="json")
     about = {
-        "config": {"model": name, "step": _step(replicas), **config},
+        "config": {"model": name, "step": info.step if info else None, **config},
         "likelihoods_are_bounds": are_bounds,
         "date": time.time(),
         **{
@@ -71,9 +72,9 @@ def keep_scores(replicas: Replicas, settings: HarnessSettings, scores: dict[str,
     options: dict[str, Any] = {}
     for part in (settings, replicas.inference):
         options |= part.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_OPTIONS)
-    info = replicas.loaded.export_info if isinstance(replicas.loaded, Model) else None
+    info = _export_info(replicas)
     evaluation = Evaluation(
-        step=_step(replicas),
+        step=info.step if info else None,
         data="lm-eval",
         options=options,
         scores=scores,
@@ -83,6 +84,5 @@ def keep_scores(replicas: Replicas, settings: HarnessSettings, scores: dict[str,
     write_evaluation(home, evaluation)
 
 
-def _step(replicas: Replicas) -> int | None:
-    info = replicas.loaded.export_info if isinstance(replicas.loaded, Model) else None
-    return info.step if info else None
+def _export_info(replicas: Replicas) -> ExportInfo | None:
+    return replicas.loaded.export_info if isinstance(replicas.loaded, Model) else None

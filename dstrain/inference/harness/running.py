@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,11 +35,9 @@ def run_harness(replicas: Replicas, values: dict[str, Any]) -> dict[str, Any]:
     """Run the tasks of `values`, which are `HarnessSettings`. Rank 0 gets the scores."""
     settings = HarnessSettings.parse(values)
     inference = HarnessInference(**dict(replicas.inference), max_length=settings.max_length)
-    own = HarnessReplicas(
-        replicas.model, inference, replicas.ranks, lambda method: backend_for(method, inference)
-    )
-    with own.resuming(settings.output, values, rows=math.inf) as own:
-        assert isinstance(own, HarnessReplicas)
+    with replicas.resuming(settings.output, values, rows=math.inf) as resuming:
+        check = partial(backend_for, inference=inference)
+        own = HarnessReplicas(replicas.model, inference, replicas.ranks, check, resuming.saved)
         if own.is_main:
             with _for_the_harness(settings):
                 return _run_on_main(own, settings)
@@ -51,16 +50,11 @@ def _run_on_main(replicas: HarnessReplicas, settings: HarnessSettings) -> dict[s
     if settings.output:
         check_writable(settings.output)
     tasks, inference = load_tasks(settings), replicas.inference
-    replicas = replace(replicas, check=_check_for(tasks["tasks"], settings, inference))
+    check = _check_for(tasks["tasks"], settings, inference)
+    replicas = replace(replicas, check=check)
     _load(replicas)
-    loaded = replicas.loaded
-    if isinstance(loaded, Experts) and not loaded.names:
-        raise UserError(f"{loaded.library.path} has no finished expert yet. Train or add one.")
-    method = replicas.model_of(
-        inference.expert or loaded.names[0] if isinstance(loaded, Experts) else None
-    ).method
-    assert replicas.check
-    replicas.check(method)
+    method = _first_method(replicas)
+    check(method)  # a model that came loaded, or an expert, has not been through it
     lm = DstrainLM(replicas, method)
     results = _evaluate(lm, tasks, settings)
     replicas.dismiss()
@@ -82,6 +76,15 @@ def _load(replicas: HarnessReplicas) -> None:
     if replicas.ranks:
         replicas.ranks.barrier()
     _ = replicas.loaded
+
+
+def _first_method(replicas: HarnessReplicas) -> Method:
+    """Return the model's method. A library's first expert stands in until the prompts can be routed."""
+    if not isinstance(loaded := replicas.loaded, Experts):
+        return loaded.method
+    if not loaded.names:
+        raise UserError(f"{loaded.library.path} has no finished expert yet. Train or add one.")
+    return loaded.model(replicas.inference.expert or loaded.names[0]).method
 
 
 def _check_for(

@@ -1,6 +1,7 @@
 """Diffusion models and cmlm: bounds against their definitions, greedy flags, early stops and refusals."""
 
 import itertools
+import json
 import statistics
 
 import numpy as np
@@ -14,7 +15,7 @@ from dstrain.inference.harness.encoding import MarkedEncoding
 from dstrain.inference.harness.queries import Query
 from dstrain.inference.model import Model
 from dstrain.methods.masked.method import Beam
-from tests import tiny
+from tests import tiny, tiny_lms
 from tests.inference.harness.samples import ALL, as_lm, ask, flat
 from tests.loading import untrained
 from tests.methods.diffusion.plain import Plain
@@ -134,6 +135,22 @@ def test_a_stop_string_ends_the_sampler(load):
     with model.network.model.base_model.register_forward_hook(lambda *_: passes.append(1)):
         [cut] = ask(as_lm(model), "generate_until", [("rot", {"max_gen_toks": 40, "until": [stop]})])
     assert cut == text.partition(stop)[0] and len(passes) < 20 < len(text)
+
+
+def test_a_prompt_ends_with_what_the_model_was_trained_to_be_given(tmp_path):
+    folder = tiny_lms.save_lm(tmp_path, "qwen3")
+    config = json.loads((folder / "config.json").read_text())
+    config["diffusion"] = {"objective": "canvas", "mask_token_id": 5, "canvas": 4, "prefills_reply": True}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "chat_template.jinja").write_text(
+        "{% for turn in messages %}{{ raise_exception('no') if turn.role == 'system' }}{{ turn.role }}:"
+        "{{ '[]' if turn.role == 'assistant' }}{{ turn.content }}</s>{% endfor %}"
+        "{{ 'assistant:' if add_generation_prompt }}"
+    )
+    lm, turns = as_lm(dstrain.load(folder)), [{"role": "user", "content": "rot"}]
+    assert lm.apply_chat_template(turns) == "user:rot</s>assistant:[]"
+    begun = [{"role": "system", "content": "blau"}, *turns, {"role": "assistant", "content": "re"}]
+    assert lm.apply_chat_template(begun, add_generation_prompt=False) == "user:rot</s>assistant:[]re"
 
 
 def test_guidance_changes_choices_and_not_perplexity(load):
