@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from dstrain.api.experts import add_expert, route
     from dstrain.api.export import export
     from dstrain.api.generate import generate
+    from dstrain.api.lm_eval import lm_eval
     from dstrain.api.load import load
     from dstrain.api.merge import merge
     from dstrain.api.plan import plan
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DstrainError", "UserError", "add_expert", "bench", "compare", "evaluate", "export", "generate",
-    "load", "merge", "plan", "report", "route", "status", "sweep", "train", "train_experts",
+    "lm_eval", "load", "merge", "plan", "report", "route", "status", "sweep", "train", "train_experts",
 ]  # fmt: skip
 
 __version__ = "0.2.0.dev0"
