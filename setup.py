@@ -22,7 +22,7 @@ setup(
         "dstrain": ["py.typed"],
         "dstrain.ds_configs": ["*.json"],
         "dstrain.recipes": ["*.yaml", "*.json", "*.jsonl"],
-        "dstrain.studies": ["*.html"],
+        "dstrain.studies.pages": ["*.html"],
         "dstrain.slurm": ["*.sbatch", "*.yaml"],
     },
     entry_points={"console_scripts": ["dstrain = dstrain.cli:main"]},
@@ -44,7 +44,7 @@ setup(
         "regex>=2025.10",
         "rich>=15,<16",
         "rouge-score>=0.1.2,<0.2",
-        "sacrebleu>=2.6,<3",
+        "sacrebleu>=2.6,<2.7",  # the bootstrap takes its statistics from private methods
         "safetensors>=0.8,<0.9",
         "scipy>=1.17,<2",
         "sentencepiece>=0.2,<0.3",

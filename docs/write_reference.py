@@ -43,7 +43,7 @@ SECTIONS = {
     "Generating and evaluating": """
         api.load:load inference.model:Model:generate,infill api.generate:generate api.generate:generate_one
         api.generate:infill_one api.evaluate:evaluate api.evaluate:evaluate_predictions
-        inference.replicas:Inference: evaluation.settings:EvaluationSettings:
+        api.lm_eval:lm_eval inference.replicas:Inference: evaluation.settings:EvaluationSettings:
     """,
     "Libraries of experts": """
         api.train:train_experts api.experts:add_expert api.experts:route api.merge:merge
@@ -53,8 +53,9 @@ SECTIONS = {
         api.plan:plan api.bench:bench api.submit:submit api.submit:submit_command api.doctor:doctor
     """,
     "Results": """
-        training.outcome:Outcome experts.outcome:LibraryOutcome runs.status:Status runs.status:CheckpointStatus
-        studies.sweep_status:SweepStatus studies.sweep_status:RunState studies.comparison:Comparison:render
+        training.outcome:Outcome experts.outcome:LibraryOutcome runs.status:Status
+        runs.status:CheckpointStatus studies.sweeps.status:SweepStatus studies.sweeps.status:RunState
+        studies.tables.comparison:Comparison:render
         preflight.preview:Preview api.prepare:Prepared experts.library:Expert planning.result:Plan
         api.submit:Submission preflight.diagnosis:Diagnosis preflight.diagnosis:Finding
     """,

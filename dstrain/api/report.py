@@ -30,8 +30,8 @@ def report(*runs: str | Path, output: str | Path | None = None) -> Path:
     if not runs:
         raise UserError("Name at least one run folder to report on.")
     require("report", "A report")
-    from dstrain.studies.page import page
-    from dstrain.studies.series import read_study
+    from dstrain.studies.pages.page import page
+    from dstrain.studies.pages.series import read_study
 
     text = page(read_study(runs))
     target = Path(output or Path(runs[0] if len(runs) == 1 else ".", "report.html")).expanduser()

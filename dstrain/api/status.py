@@ -6,8 +6,8 @@ from dstrain.config.arguments import checked
 from dstrain.runs.folder import open_run
 from dstrain.runs.status import CheckpointStatus as CheckpointStatus
 from dstrain.runs.status import Status, read_status
-from dstrain.studies.sweep_folder import find_sweep
-from dstrain.studies.sweep_status import SweepStatus, sweep_status
+from dstrain.studies.sweeps.folder import find_sweep
+from dstrain.studies.sweeps.status import SweepStatus, sweep_status
 
 
 @checked

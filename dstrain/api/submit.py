@@ -15,8 +15,8 @@ from dstrain.scheduler.arrays import largest_array, submit_within_limits
 from dstrain.scheduler.checks import check_request
 from dstrain.scheduler.sbatch import BatchJob, require_sbatch
 from dstrain.scheduler.site import Site
-from dstrain.studies.sweep_folder import add_runs, sweep_at
-from dstrain.studies.sweep_grid import PlannedRun, Vary, plan_runs
+from dstrain.studies.sweeps.folder import add_runs, sweep_at
+from dstrain.studies.sweeps.grid import PlannedRun, Vary, plan_runs
 
 log = logging.getLogger(__name__)
 
@@ -131,7 +131,7 @@ def _submit_run(
 def _submit_sweep(
     path: Path, planned: list[PlannedRun], job: BatchJob, accept_changes: bool, check: bool, dry_run: bool
 ) -> Submission:
-    from dstrain.studies.sweep_array import array_for, queue_arrays, runs_to_queue
+    from dstrain.studies.sweeps.array import array_for, queue_arrays, runs_to_queue
 
     check_request(job)
     if not dry_run:

@@ -8,9 +8,9 @@ from dstrain.distributed.identity import launched_identity
 from dstrain.distributed.launch import reporting_errors_once
 from dstrain.errors import UserError
 from dstrain.preflight.inputs import open_config
-from dstrain.studies.sweep_grid import Vary, plan_runs
-from dstrain.studies.sweep_status import SweepStatus
-from dstrain.studies.sweep_training import train_in_turn
+from dstrain.studies.sweeps.grid import Vary, plan_runs
+from dstrain.studies.sweeps.status import SweepStatus
+from dstrain.studies.sweeps.training import train_in_turn
 
 
 @checked

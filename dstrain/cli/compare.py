@@ -53,8 +53,8 @@ def compare(
     """Print a table of runs, grouped by their settings, with means, intervals and tests over the seeds."""
     from dstrain.api.compare import compare
     from dstrain.config.loading import parse_assignments
-    from dstrain.studies.escaping import visible
-    from dstrain.studies.formats import choose_format
+    from dstrain.studies.tables.escaping import visible
+    from dstrain.studies.tables.formats import choose_format
 
     if as_json and format not in (None, "json"):
         raise UserError(f"Give either --json or --format {format}.")

@@ -12,7 +12,7 @@ from dstrain.cli import options
 
 if TYPE_CHECKING:
     from dstrain.runs.status import Status
-    from dstrain.studies.sweep_status import SweepStatus
+    from dstrain.studies.sweeps.status import SweepStatus
 
 
 def status(
@@ -24,7 +24,7 @@ def status(
 ) -> None:
     """Show a run's progress and checkpoints, or a sweep's runs. Exits with 1 if a checkpoint is damaged."""
     from dstrain.api.status import status
-    from dstrain.studies.sweep_status import SweepStatus
+    from dstrain.studies.sweeps.status import SweepStatus
 
     found = status(run, verify=verify)
     if isinstance(found, SweepStatus):

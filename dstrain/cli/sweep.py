@@ -38,7 +38,7 @@ def sweep(
 
 def sweep_task(file: Path) -> None:
     """Train the one run that the script from `dstrain submit` has written to FILE."""
-    from dstrain.studies.sweep_training import train_task
+    from dstrain.studies.sweeps.training import train_task
 
     with exiting_on_signal():
         if signal := train_task(file.read_text(encoding="utf-8")):

@@ -20,7 +20,7 @@ from dstrain.storage import atomic
 
 _STRAGGLER_SECONDS = 120
 _MEMORY_MARGIN = 1.25
-_RESUMING_COMMANDS = ("prepare", "generate", "evaluate")
+_RESUMING_COMMANDS = ("prepare", "generate", "evaluate", "lm-eval", "compare")
 
 
 @dataclass(frozen=True)

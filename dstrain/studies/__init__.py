@@ -1,1 +1,1 @@
-"""Comparisons of finished or running runs: their logged history, and the HTML page of `dstrain report`."""
+"""Many runs at once: training them, finding and grouping them, and their tables and reports."""

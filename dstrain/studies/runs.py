@@ -15,7 +15,7 @@ from dstrain.models.hf.export_info import read_export_info
 from dstrain.runs.folder import RunFolder
 from dstrain.runs.retention import latest_record
 from dstrain.runs.status import read_status
-from dstrain.studies.sweep_folder import SweepFolder, SweepRun, find_sweep
+from dstrain.studies.sweeps.folder import SweepFolder, SweepRun, find_sweep
 
 _NOT_BEGUN = "has not begun"
 

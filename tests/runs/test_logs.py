@@ -10,7 +10,7 @@ import dstrain
 from dstrain.runs import jsonl
 from dstrain.runs.folder import RunFolder
 from dstrain.runs.jsonl import JsonlWriter, last_record, read_jsonl, truncate_after
-from dstrain.studies.history import read_history
+from dstrain.studies.pages.history import read_history
 from tests.release.test_release import RELEASE
 
 STEPS = 20_000

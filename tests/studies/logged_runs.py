@@ -7,7 +7,7 @@ from dstrain.experts.library import Expert, Library, Manifest
 from dstrain.models.hf.export_info import EXPORT_INFO, ExportInfo
 from dstrain.runs.evaluations import Evaluation, write_evaluation
 from dstrain.runs.folder import RunFolder
-from dstrain.studies.sweep_folder import SweepRun, add_runs
+from dstrain.studies.sweeps.folder import SweepRun, add_runs
 
 
 def write_run(path, losses, settings=None, validations=(), finished=True):

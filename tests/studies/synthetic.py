@@ -9,8 +9,8 @@ from dstrain.models.hf.export_info import ExportInfo
 from dstrain.runs.export_origin import checkpoint_fingerprint
 from dstrain.runs.folder import RunFolder
 from dstrain.runs.record import RunRecord
-from dstrain.studies.sweep_folder import add_runs
-from dstrain.studies.sweep_grid import plan_runs
+from dstrain.studies.sweeps.folder import add_runs
+from dstrain.studies.sweeps.grid import plan_runs
 
 STEPS = 4
 BASE = {

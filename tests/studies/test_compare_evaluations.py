@@ -13,8 +13,8 @@ import dstrain
 from dstrain.cli import app
 from dstrain.config.loading import load_config
 from dstrain.inference import replicas
-from dstrain.studies.sweep_folder import Attempt, add_runs
-from dstrain.studies.sweep_grid import plan_runs
+from dstrain.studies.sweeps.folder import Attempt, add_runs
+from dstrain.studies.sweeps.grid import plan_runs
 from tests import tiny
 from tests.cluster.fixtures import network  # noqa: F401
 from tests.distributed.test_launchers import run_bare_ranks

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from dstrain.studies.comparison import Comparison
-from dstrain.studies.escaping import for_latex, visible
+from dstrain.studies.tables.comparison import Comparison
+from dstrain.studies.tables.escaping import for_latex, visible
 
 PIECES = [
     *"|`*_\\<>&[]~$#%^{}=+-@\"',; \t\r\n\0\x1b\x9b\u202e\udc80aé語1",

@@ -14,7 +14,7 @@ from dstrain.config.loading import load_config
 from dstrain.errors import UserError
 from dstrain.studies.groups import find_runs, group_runs
 from dstrain.studies.labels import canonical, short_values
-from dstrain.studies.sweep_folder import Attempt, find_sweep
+from dstrain.studies.sweeps.folder import Attempt, find_sweep
 from tests.studies.synthetic import config_for, write_run, write_sweep
 
 RELEASE = Path(__file__).parents[1] / "release/44e9c4d"

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 import dstrain
 from dstrain.experts.oracle import compare
-from dstrain.studies import charts
-from dstrain.studies.cells import Cell, shaded
-from dstrain.studies.sweep_folder import Attempt
+from dstrain.studies.pages import charts
+from dstrain.studies.pages.cells import Cell, shaded
+from dstrain.studies.sweeps.folder import Attempt
 from tests.studies.logged_runs import keep, settings_of, write_library, write_run, write_sweep
 from tests.studies.pages import Page
 

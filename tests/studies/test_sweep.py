@@ -15,8 +15,8 @@ from dstrain.config.loading import load_config
 from dstrain.errors import UserError
 from dstrain.experts.library import open_library
 from dstrain.scheduler.site import Site
-from dstrain.studies.sweep_folder import Attempt, add_runs, find_sweep
-from dstrain.studies.sweep_grid import plan_runs
+from dstrain.studies.sweeps.folder import Attempt, add_runs, find_sweep
+from dstrain.studies.sweeps.grid import plan_runs
 from tests import tiny
 from tests.cluster import faults
 from tests.cluster.faulty_methods import METHOD
@@ -143,7 +143,7 @@ def test_each_run_of_a_config_with_experts_is_a_library(lm, embedder, tmp_path):
 
 
 def test_a_mistake_that_all_runs_share_is_refused_before_anything_is_written(make_config, tmp_path):
-    with pytest.raises(UserError, match="Unknown setting 'method.blok_size'"):
+    with pytest.raises(UserError, match=r"Unknown setting 'method.blok_size'"):
         dstrain.sweep(make_config(tmp_path / "sweep"), vary=["method.blok_size=2,4"])
     assert not (tmp_path / "sweep").exists()
 
@@ -155,7 +155,7 @@ def test_a_sweep_and_a_run_never_share_a_folder(make_config, tmp_path):
     add_runs(tmp_path / "sweep", [run for run, _ in plan_runs(BASE, [], 1)])
     with pytest.raises(UserError, match="holds a sweep"):
         train_here(make_config(tmp_path / "sweep"))
-    with pytest.raises(UserError, match="is a sweep. Name one of the runs"):
+    with pytest.raises(UserError, match=r"is a sweep. Name one of the runs"):
         dstrain.export(tmp_path / "sweep", tmp_path / "exported")
 
 

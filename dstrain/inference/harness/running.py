@@ -24,9 +24,9 @@ from dstrain.inference.harness.queries import GENERATION, TaskDecoding
 from dstrain.inference.harness.results import keep_scores, scores_in, write_results
 from dstrain.inference.harness.settings import HarnessSettings
 from dstrain.inference.harness.tasks import described, load_tasks
-from dstrain.inference.predictions import check_writable
 from dstrain.inference.replicas import Replicas
 from dstrain.methods.base import Method
+from dstrain.storage.atomic import check_writable
 
 log = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from dstrain.evaluation.direction import lower_is_better
 from dstrain.runs.evaluations import Evaluation, read_evaluations
-from dstrain.studies.cells import Cell, Table, column, mean_cell, number, shaded, side_by_side, span
-from dstrain.studies.charts import Line, LineOf, over_seeds
 from dstrain.studies.labels import canonical
+from dstrain.studies.pages.cells import Cell, Table, column, mean_cell, number, shaded, side_by_side, span
+from dstrain.studies.pages.charts import Line, LineOf, over_seeds
+from dstrain.studies.pages.series import Series
 from dstrain.studies.runs import Run
-from dstrain.studies.series import Series
 
 Key = tuple[str, ...]
 """The keys that lead to a number in what `evaluate` printed."""

@@ -15,7 +15,7 @@ from dstrain.config.scalars import Unquoted, as_typed, read_word
 from dstrain.config.schema import Config
 from dstrain.config.yaml_text import dump_yaml, parse_yaml, plain_copy
 from dstrain.errors import UserError
-from dstrain.studies.sweep_folder import SweepRun
+from dstrain.studies.sweeps.folder import SweepRun
 
 MAX_RUNS = 1000
 Vary = Iterable[str] | Mapping[str, Any]

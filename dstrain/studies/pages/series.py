@@ -10,9 +10,9 @@ from dstrain.errors import UserError
 from dstrain.experts.library import Expert, Library
 from dstrain.runs.folder import RunFolder
 from dstrain.studies.groups import Group, Grouping, group_runs
-from dstrain.studies.history import MOST_POINTS, History, read_history
+from dstrain.studies.pages.history import MOST_POINTS, History, read_history
 from dstrain.studies.runs import Run, find_runs
-from dstrain.studies.sweep_folder import find_sweep
+from dstrain.studies.sweeps.folder import find_sweep
 
 _POINTS_IN_ALL = 800
 _FEWEST_POINTS = 100

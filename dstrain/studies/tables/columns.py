@@ -8,7 +8,7 @@ from typing import Any
 
 from dstrain.errors import UserError, did_you_mean
 from dstrain.studies.labels import canonical, listed
-from dstrain.studies.scores import LOGS, TRAIN_LOSS, Score
+from dstrain.studies.tables.scores import LOGS, TRAIN_LOSS, Score
 
 _DETAILS = ("tasks", "categories", "templates", "spread", "experts", "routes", "truncated")
 """The parts of an evaluation's scores that only a dotted name brings into the table."""

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import jinja2
 
-from dstrain.studies.cells import Table
-from dstrain.studies.charts import TRAINING_TITLES, Panel, logged_lines, panels
-from dstrain.studies.history import History
-from dstrain.studies.run_tables import experts_table, has_one_loss, run_tables
-from dstrain.studies.score_tables import Scored, read_scores
-from dstrain.studies.series import Series, Study, read_experts
+from dstrain.studies.pages.cells import Table
+from dstrain.studies.pages.charts import TRAINING_TITLES, Panel, logged_lines, panels
+from dstrain.studies.pages.history import History
+from dstrain.studies.pages.run_tables import experts_table, has_one_loss, run_tables
+from dstrain.studies.pages.score_tables import Scored, read_scores
+from dstrain.studies.pages.series import Series, Study, read_experts
 
 
 class _Section(NamedTuple):
@@ -40,7 +40,7 @@ def page(study: Study) -> str:
         _Section("Samples and configs", [], [], histories),
     ]
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("dstrain.studies", "."),
+        loader=jinja2.PackageLoader("dstrain.studies.pages", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -10,7 +10,7 @@ from dstrain.errors import DstrainError
 from dstrain.runs.folder import RunFolder
 from dstrain.runs.lock import live_holder
 from dstrain.runs.status import read_status
-from dstrain.studies.sweep_folder import SweepFolder, SweepRun
+from dstrain.studies.sweeps.folder import SweepFolder, SweepRun
 
 log = logging.getLogger(__name__)
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from dstrain.experts.library import Expert
-from dstrain.studies.cells import Cell, Table, column, mean_cell, shaded, side_by_side, span
-from dstrain.studies.charts import title_of
 from dstrain.studies.groups import section
-from dstrain.studies.history import History
 from dstrain.studies.labels import short_values
-from dstrain.studies.series import Series, Study
+from dstrain.studies.pages.cells import Cell, Table, column, mean_cell, shaded, side_by_side, span
+from dstrain.studies.pages.charts import title_of
+from dstrain.studies.pages.history import History
+from dstrain.studies.pages.series import Series, Study
 
 _MOST_OPEN_ROWS = 12
 _DECIDING_THE_LOSS = ("kind", "method", "data", "model.name", "validation", "data version", "base version")

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from rich.cells import cell_len
 
 from dstrain.errors import UserError, did_you_mean
-from dstrain.studies.escaping import for_csv, for_latex, for_markdown, visible
 from dstrain.studies.labels import spelled
+from dstrain.studies.tables.escaping import for_csv, for_latex, for_markdown, visible
 
 Values = dict[str, Any]
 

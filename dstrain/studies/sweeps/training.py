@@ -16,9 +16,9 @@ from dstrain.experts.library import library_at
 from dstrain.extras import require
 from dstrain.runs.lock import RunLocked
 from dstrain.scheduler.preemption import job_id
-from dstrain.studies.sweep_folder import Attempt, SweepFolder, SweepRun, add_runs, sweep_at
-from dstrain.studies.sweep_grid import PlannedRun
-from dstrain.studies.sweep_status import SweepStatus, run_state, slurm_queue, sweep_status
+from dstrain.studies.sweeps.folder import Attempt, SweepFolder, SweepRun, add_runs, sweep_at
+from dstrain.studies.sweeps.grid import PlannedRun
+from dstrain.studies.sweeps.status import SweepStatus, run_state, slurm_queue, sweep_status
 
 if TYPE_CHECKING:
     from dstrain.distributed.ranks import Ranks
@@ -41,7 +41,7 @@ def unclaimed_runs(sweep: SweepFolder, planned: Sequence[PlannedRun]) -> list[Pl
 def pending_runs(sweep: SweepFolder, planned: Sequence[PlannedRun], accept_changes: bool) -> list[PlannedRun]:
     """Return the runs to train. Refuses a method's wrong settings, and a run that began with other ones."""
     from dstrain.methods.registry import method_class  # they import PyTorch
-    from dstrain.studies.finished import is_finished
+    from dstrain.studies.sweeps.finished import is_finished
 
     for _, config in planned:
         method_class(config.method.name).Settings.parse(config.method.settings, "method")

@@ -15,7 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from dstrain.studies.series import Series
+from dstrain.studies.pages.series import Series
 
 TRAINING_TITLES = {
     "lr": "Learning rate",

@@ -9,10 +9,10 @@ from dstrain.errors import UserError
 from dstrain.scheduler.arrays import is_too_large, largest_array, submit_within_limits
 from dstrain.scheduler.sbatch import BatchJob
 from dstrain.scheduler.site import Site
-from dstrain.studies.sweep_folder import Attempt, SweepFolder
-from dstrain.studies.sweep_grid import PlannedRun
-from dstrain.studies.sweep_status import run_state
-from dstrain.studies.sweep_training import pending_runs, task_line, unclaimed_runs
+from dstrain.studies.sweeps.folder import Attempt, SweepFolder
+from dstrain.studies.sweeps.grid import PlannedRun
+from dstrain.studies.sweeps.status import run_state
+from dstrain.studies.sweeps.training import pending_runs, task_line, unclaimed_runs
 
 log = logging.getLogger(__name__)
 

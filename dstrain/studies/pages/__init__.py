@@ -1,0 +1,1 @@
+"""The HTML page of `dstrain report`: curves, scores, samples and settings."""
