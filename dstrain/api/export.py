@@ -5,11 +5,12 @@ from pathlib import Path
 
 from dstrain.config.arguments import checked
 from dstrain.config.schema import ModelConfig, anchor
-from dstrain.errors import explaining_os_error
+from dstrain.errors import UserError, explaining_os_error
 from dstrain.models.hf.export_format import SHARD_BYTES
 from dstrain.runs.export import export_checkpoint
-from dstrain.runs.folder import open_run
+from dstrain.runs.folder import RunFolder, open_run
 from dstrain.runs.recovery import intact_checkpoint
+from dstrain.runs.retention import best_step
 from dstrain.storage.atomic import require_new_folder
 from dstrain.storage.tensors import check_dtype
 
@@ -21,7 +22,7 @@ def export(
     run: str | Path,
     output: str | Path,
     *,
-    step: int | None = None,
+    step: int | str | None = None,
     dtype: str | None = None,
     shard_bytes: int = SHARD_BYTES,
     base: str | None = None,
@@ -34,7 +35,8 @@ def export(
     Args:
         run: The run folder. A job may still be training in it.
         output: The folder to write, which must be new or empty.
-        step: The checkpoint's step. By default the last undamaged checkpoint.
+        step: The checkpoint's step, or `best` for the best by `checkpoint.best_metric` or else by the
+            validation loss. By default the last undamaged checkpoint.
         dtype: `fp32`, `bf16` or `fp16`. By default the run's precision, or `fp32` for an adapter.
         shard_bytes: The size at which a new safetensors file starts.
         base: Where the base model is now, if it has moved. A run needs its base model for any weights that it
@@ -51,7 +53,7 @@ def export(
     """
     check_dtype(dtype)
     folder, target = open_run(run), require_new_folder(output)
-    checkpoint = intact_checkpoint(folder, step)
+    checkpoint = intact_checkpoint(folder, _named_step(folder, step) if isinstance(step, str) else step)
     model = ModelConfig(name=anchor(base)) if base else None  # an adapter must find it from anywhere
     log.info(f"Exporting step {checkpoint.manifest.step}.")
     with explaining_os_error(f"Cannot export to {output}"):
@@ -59,3 +61,11 @@ def export(
             folder, checkpoint, target, dtype=dtype, shard_bytes=shard_bytes, base=model, merge=merge
         )
     return target
+
+
+def _named_step(folder: RunFolder, name: str) -> int:
+    if name != "best":
+        raise UserError(f"step is '{name}', but it must be an integer or 'best'.")
+    if (step := best_step(folder)) is None:
+        raise UserError(f"No checkpoint in {folder.path} has a score, so none is the best. Give a step.")
+    return step

@@ -10,7 +10,9 @@ from dstrain.cli import options
 def export(
     run: options.RunArgument,
     output: Annotated[str, Argument(metavar="OUT", help="A new folder.")],
-    step: Annotated[int | None, Option(help="The checkpoint's step.  [default: the last whole one]")] = None,
+    step: Annotated[
+        str | None, Option(metavar="N|best", help="The checkpoint.  [default: the last whole one]")
+    ] = None,
     dtype: Annotated[
         str | None, Option(help="fp32, bf16 or fp16.  [default: the run's; for an adapter, fp32]")
     ] = None,
@@ -23,6 +25,7 @@ def export(
     """Write a Hugging Face folder from a checkpoint. It needs no GPU and no network."""
     from dstrain.api.export import export
 
+    chosen = int(step) if step and step.isdecimal() else step
     print(
-        export(run, output, step=step, dtype=dtype, shard_bytes=int(shard_gb * 1e9), base=base, merge=merge)
+        export(run, output, step=chosen, dtype=dtype, shard_bytes=int(shard_gb * 1e9), base=base, merge=merge)
     )

@@ -171,11 +171,15 @@ class ValidationConfig(Settings):
     at_start: bool = False
     """Also validate before the first step, as a baseline."""
     max_examples: PositiveInt = 2000
-    """The validation loss is taken on at most this many examples, from the start of each source."""
+    """The validation rows are at most this many examples, from the start of each source."""
     samples: NonNegativeInt = 4
-    """Responses to generate and score at each validation."""
-    metrics: tuple[str, ...] = ("bleu", "chrf")
-    """The metrics that score the generated responses."""
+    """Responses to generate and log at each validation. By default, text metrics score these alone."""
+    generations: PositiveInt | None = None
+    """Score text metrics on this many of the validation rows. If one is `best_metric`, by default on all."""
+    metrics: Names = ("bleu", "chrf")
+    """Any metrics of `evaluate`. Those that go by likelihood, as `accuracy`, score all validation rows."""
+    draws: PositiveInt = 128
+    """For diffusion: the noised copies of a response from which its likelihood is estimated."""
     probes: NonNegativeInt = 0
     """For `sft`: track overfitting by the response-only loss of this many training and held-out examples."""
 
@@ -248,8 +252,11 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _best_needs_validation(self) -> Self:
-        if self.checkpoint.keep_best and self.checkpoint.best_metric is None and not self.data.validates:
-            raise ValueError("checkpoint.keep_best goes by the validation loss, so it needs data.valid.")
+        if self.checkpoint.keep_best and not self.data.validates:
+            if (metric := self.checkpoint.best_metric) is None:
+                raise ValueError("checkpoint.keep_best goes by the validation loss, so it needs data.valid.")
+            if metric.startswith("valid_"):
+                raise ValueError(f"checkpoint.best_metric is {metric}, so it needs data.valid.")
         return self
 
     @property

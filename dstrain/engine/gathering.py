@@ -7,7 +7,7 @@ unit is needed, so two passes that take turns in a layer share one all-gather.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
@@ -21,6 +21,7 @@ from torch.compiler import is_dynamo_compiling
 
 from dstrain.data.bin_packing import runs_within
 from dstrain.distributed.ranks import Ranks
+from dstrain.engine.arbiter import Arbiter
 from dstrain.engine.collectives import AllGather, concat_shards
 from dstrain.engine.ds_config import ZeroSettings
 from dstrain.engine.internals import is_gathered, set_values, shard_of, whole_shape
@@ -35,7 +36,7 @@ class Gatherer:
 
     Units are prefetched in the order in which the previous pass used them. Persistent weights, those within
     `ZeroSettings.persistent`, stay gathered from one optimiser step to the next. All ranks must use the
-    units in the same order.
+    units in the same order, except within `independent_passes`.
     """
 
     def __init__(self, network: nn.Module, buffers: ZeroSettings, ranks: Ranks) -> None:
@@ -54,6 +55,7 @@ class Gatherer:
         self._last_orders: dict[bool, list[_Unit]] = {}
         """The order of the last pass with gradients (under True), and of the last without (under False)."""
         self._in_forward = self._in_backward = False
+        self._arbiter: Arbiter[_Unit] | None = None
 
         weights: list[Any] = list(network.parameters())
         is_alone = ranks.size == 1 and all(shard_of(weight).device == ranks.device for weight in weights)
@@ -85,7 +87,7 @@ class Gatherer:
         self.end_pass()
         self.gather_persistent()
         training = torch.is_grad_enabled()
-        self._expected = self._last_orders.get(training, [])
+        self._expected = [] if self._arbiter else self._last_orders.get(training, [])
         saving = torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
         self._in_forward = True
         try:
@@ -109,6 +111,24 @@ class Gatherer:
             self._in_backward = False
         self._last_orders[True] = self._order
         self.end_pass()
+
+    @contextmanager
+    def independent_passes(self) -> Iterator[Callable[[], None]]:
+        """Let each rank run other passes without gradients, or none, in the block. All leave it together.
+
+        Nothing is prefetched. It yields a function to call after each pass, which keeps the watchdogs quiet.
+        """
+        if self._ranks.size == 1:
+            yield self._ranks.watchdog.progress
+            return
+        units = [unit for unit in dict.fromkeys(self._unit_of.values()) if not unit.persistent]
+        orders, self._last_orders = self._last_orders, {}  # which must stay the same on all ranks
+        self._arbiter = Arbiter(units, self._gather_now, self._ranks)
+        try:
+            yield self._arbiter.check_in
+            self._arbiter.finish()
+        finally:
+            self._arbiter, self._last_orders = None, orders
 
     def end_pass(self) -> None:
         """Release every unit that is not persistent, and reset this pass's order."""
@@ -220,9 +240,23 @@ class Gatherer:
                 self._release(unit)
 
     def _begin(self, unit: "_Unit") -> None:
-        if not (unit.gather or unit.is_whole):
+        if unit.gather or unit.is_whole:
+            return
+        if self._arbiter:
+            self._arbiter.request(unit)
+        else:
             self._start(unit)
             self._live[unit] = None
+
+    def _gather_now(self, unit: "_Unit", is_wanted: bool) -> None:
+        """Take part in an all-gather that some rank needs. A unit that is not in use here is released."""
+        if was_live := unit in self._live:
+            self._release(unit)
+        self._start(unit)
+        self._live[unit] = None
+        self._finish(unit)
+        if not (is_wanted or was_live):
+            self._release(unit)
 
     def _start(self, unit: "_Unit") -> None:
         shapes, ranks = [placeholder.shape for placeholder in unit.placeholders], self._ranks

@@ -4,7 +4,7 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from typing import Any, TypeVar
 
 import torch
@@ -68,6 +68,10 @@ class Engine:
         """
         with self._gatherer.forward(), without_cudnn_attention():
             return self.deepspeed(self._network, work)
+
+    def independent_passes(self) -> AbstractContextManager[Callable[[], None]]:
+        """Return a block in which each rank may `forward` other work, as `Gatherer.independent_passes`."""
+        return self._gatherer.independent_passes()
 
     def backward(self, loss: Tensor) -> None:
         """Backpropagate a micro-batch's `loss`, and add its reduce-scattered gradient to the step's.

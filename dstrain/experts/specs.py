@@ -18,8 +18,10 @@ from dstrain.experts.retrieval import key_text, sample
 from dstrain.methods.base import Method
 from dstrain.models.hf.hub import resolve_base_model
 from dstrain.runs.base_model import base_files
+from dstrain.training.best_metric import check_best_metric
 from dstrain.training.schedule import Schedule
 from dstrain.training.spec import RunSpec, build_run_spec, example_order
+from dstrain.training.validation_rows import check_rows
 
 
 class ExpertSpecs:
@@ -41,6 +43,9 @@ class ExpertSpecs:
         if unknown := [name for name in self.names if name not in self._train]:
             hint = did_you_mean(unknown[0], self._train)
             raise UserError(f"experts.only: the data has no rows for {unknown[0]!r}. {hint}")
+        check_best_metric(self.whole)
+        for name in filter(self._valid.__contains__, self.names):  # now, and not when the expert's turn comes
+            check_rows(config, self.whole.method, Corpus(self._valid[name], weighted=False))
 
     def pending(
         self, accept_changes: bool, *, among: Sequence[str] | None = None, fetch: bool = True

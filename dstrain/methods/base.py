@@ -137,7 +137,8 @@ class Method(ABC):
        `prepare_batches`, and `loss` for each micro-batch, followed by its backward pass. The optimiser steps
        last.
     4. At a validation: the hooks from `terms_at` to `loss` with step 0, without gradients or dropout, and
-       then `sample_decoding` and `generate`.
+       then `sample_decoding` and `generate`. Metrics on the validation rows call the hooks of inference, each
+       rank with its own rows, on a network that acts as an unsharded one.
     5. At a checkpoint: `state`.
 
     Inference calls `heads` and `prepare_network` when it loads a model, and then `decoding`, and `generate`,

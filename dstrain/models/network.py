@@ -2,7 +2,8 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -62,6 +63,7 @@ class Network(nn.Module, ABC):
     """Whether examples are packed. False for a model that takes padded batches and gives full logits."""
     batches = True
     """Whether examples can share a pass. False for a model whose results change when an example is padded."""
+    _is_independent = False
 
     def __init__(self, architecture: Architecture, model: Any, heads: Mapping[str, nn.Module]) -> None:
         super().__init__()
@@ -161,7 +163,17 @@ class Network(nn.Module, ABC):
     @property
     def is_sharded(self) -> bool:
         """Whether the weights are sharded over several ranks, which must then all run the same passes."""
-        return is_partitioned(next(self.parameters())) and torch.distributed.get_world_size() > 1
+        is_split = is_partitioned(next(self.parameters())) and torch.distributed.get_world_size() > 1
+        return is_split and not self._is_independent
+
+    @contextmanager
+    def as_unsharded(self) -> Iterator[None]:
+        """Internal: make `is_sharded` false in a block where the engine lets ranks run different passes."""
+        self._is_independent = True
+        try:
+            yield
+        finally:
+            self._is_independent = False
 
     def weights(self) -> dict[str, nn.Parameter]:
         """Return each parameter once, by name. A tied one has the name that transformers would save it by."""

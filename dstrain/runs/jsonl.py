@@ -84,6 +84,12 @@ def last_record(path: Path) -> dict[str, Any]:
     return next((record for record, _ in _records_backwards(path)), {})
 
 
+def records_after(path: Path, step: int) -> list[dict[str, Any]]:
+    """Return the records of the steps after `step`, the latest first."""
+    latest_first = (record for record, _ in _records_backwards(path))
+    return list(itertools.takewhile(lambda record: record["step"] > step, latest_first))
+
+
 def truncate_after(path: Path, step: int) -> None:
     """Drop the lines whose `step` is later than `step`. For step 0, drop every line."""
     # Two lines must agree, since damage may have changed a digit of one's step.

@@ -78,12 +78,10 @@ class RunRecord(BaseModel):
     """Whether some weights, frozen or trimmed away, are only in the base model."""
     valid_loss: float | None = None
     """The validation loss at the checkpoint's step, if that step was validated."""
-    best_valid_loss: float | None = None
-    """The lowest validation loss so far, which is tracked only with `checkpoint.keep_best`."""
     score: float | None = None
     """The value of `checkpoint.best_metric` at the checkpoint's step, if that step was compared by it."""
     score_basis: dict[str, Any] = {}
-    """All that this value depends on, besides the weights."""
+    """All that this value depends on, besides the weights and `scoring`."""
     corrections: list[str] = Field([], exclude=True)
     """What release 0.1 may have got wrong in the training tokens. It is not stored."""
 
@@ -115,7 +113,7 @@ class RunRecord(BaseModel):
 
     @property
     def scoring(self) -> dict[str, Any]:
-        """The settings, besides the data, that the validation loss depends on. The seed draws its noise."""
+        """The settings, besides the data, that every score depends on. The seed draws the noise."""
         method = {key: value for key, value in self.config["method"].items() if key != "decoding"}
         return dict(_flatten(method, "method.")) | {"train.seed": self.config["train"]["seed"]}
 
@@ -160,10 +158,11 @@ class RunRecord(BaseModel):
         """Whether `saved` measures this record's `best_metric`, and in the same way."""
         if self.best_metric == VALID_LOSS:
             return self.validates_like(saved)
-        return self.best_metric == saved.best_metric and _agree(self.score_basis, saved.score_basis)
+        ours, theirs = self.scoring | self.score_basis, saved.scoring | saved.score_basis
+        return self.best_metric == saved.best_metric and _agree(ours, theirs)
 
     def cost_of(self, saved: "RunRecord") -> float:
-        """Rank `saved` by this record's `best_metric`: lowest is best, and infinite if it has no such score."""
+        """Rank `saved` by this record's `best_metric`. The lowest is best, and no score is infinite."""
         value = saved.valid_loss if self.best_metric == VALID_LOSS else saved.score
         if value is None or not self.scores_like(saved):
             return math.inf

@@ -3,6 +3,7 @@
 Every decision is made from the checkpoints on the disk, so that none outlives what it rests on.
 """
 
+import logging
 import math
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -11,6 +12,8 @@ from dstrain.checkpoint.manifest import Damage, find_damage, read_manifest
 from dstrain.runs.folder import RunFolder
 from dstrain.runs.record import RunRecord
 from dstrain.storage import atomic
+
+log = logging.getLogger(__name__)
 
 PIN = "keep"
 """The name of an empty file that exempts the checkpoint which holds it from pruning."""
@@ -46,10 +49,11 @@ def best_step(folder: RunFolder) -> int | None:
     return next(filter(None, steps), None)
 
 
-def best_loss(folder: RunFolder, current: RunRecord) -> float | None:
-    """Return the loss that a step must beat to be the best: that of a checkpoint which is still there."""
+def best_cost(folder: RunFolder, current: RunRecord) -> float:
+    """Return the `RunRecord.cost_of` that a step must beat to be the best: that of a checkpoint on disk."""
     records = saved_records(folder)
-    return next((records[step].valid_loss for step in _kept_best(folder, records, current)), None)
+    step = _best(folder, records, current)
+    return math.inf if step is None else current.cost_of(records[step])
 
 
 def is_pinned(folder: RunFolder, step: int) -> bool:
@@ -65,7 +69,12 @@ def pin_if_no_longer_asked_for(folder: RunFolder, current: RunRecord) -> None:
         seen = {step: saved for step, saved in records.items() if step <= latest}
         steps = _multiples(seen, earlier) - _multiples(seen, current)
         if not (current.keeping.keep_best and _ranks_alike(current, earlier)):
-            steps |= _kept_best(folder, seen, earlier)
+            for step in _kept_best(folder, seen, earlier):
+                steps.add(step)
+                if not is_pinned(folder, step):
+                    log.info(
+                        f"Step {step} stays, as the best by {earlier.best_metric} under the earlier settings."
+                    )
         for step in steps:
             (folder.checkpoint(step) / PIN).touch()
 

@@ -40,9 +40,10 @@ class Saver:
     new one is committed.
 
     Args:
-        record: Stored in each manifest. The saver updates its validation losses in place.
+        record: Stored in each manifest. The saver updates its validation loss and its score in place.
         state: Called at each save, for the tensors to write.
         done: The step that the run resumes from, which needs no save.
+        best_cost: What a step must beat to be the best, from `retention.best_cost`.
     """
 
     def __init__(
@@ -53,12 +54,13 @@ class Saver:
         ranks: Ranks,
         state: Callable[[], TrainState],
         done: int = 0,
+        best_cost: float = math.inf,
     ) -> None:
         self._config, self._folder, self._record = config, folder, record
         self._is_main, self._signals, self._state = ranks.is_main, ranks.signals, state
         self._writer = CheckpointWriter(ranks)
         self._last_step, self._last_save = done, time.monotonic()
-        self._is_saving = False
+        self._is_saving, self._best_cost = False, best_cost
         self._failures: list[str] = []
         self._lead, self._save_seconds = SignalLeadTime(), 0.0
         self._watcher = ThreadPoolExecutor(1, thread_name_prefix="save-on-signal")
@@ -78,7 +80,7 @@ class Saver:
             final: Whether the loop ends after this step. The call then waits for the save: on rank 0 it
                 returns once the checkpoint is committed, and raises if the save failed.
         """
-        step, self._record.valid_loss = metrics["step"], None
+        step, self._record.valid_loss, self._record.score = metrics["step"], None, None
         on_step = any(
             every and step % every == 0 for every in (self._config.every_steps, self._config.keep_every)
         )
@@ -111,24 +113,29 @@ class Saver:
         finally:
             over.set()
 
-    def after_validation(self, step: int, valid_loss: float, *, final: bool) -> None:
-        """Save `step` if it is the best or the final one, and store its loss in its checkpoint.
+    def after_validation(self, step: int, valid_loss: float, score: float, *, final: bool) -> None:
+        """Save `step` if it is the best or the final one, and store its scores in its checkpoint.
 
         Args:
             valid_loss: NaN if there is none.
+            score: The value of `checkpoint.best_metric`, or NaN. All ranks must pass the same.
             final: As for `after_step`.
         """
         if self._watching:
             self._watching.result()
         self._signals.has_saved = False
-        record, best = self._record, self._record.best_valid_loss
-        is_best = step > 0 and self._config.keep_best and valid_loss < (math.inf if best is None else best)
-        record.valid_loss = valid_loss if math.isfinite(valid_loss) else None
-        record.best_valid_loss = valid_loss if is_best else best
+        record = self._record
+        record.valid_loss, record.score = (own if math.isfinite(own) else None for own in (valid_loss, score))
+        if is_best := step > 0 and self._config.keep_best and record.cost_of(record) < self._best_cost:
+            self._best_cost = record.cost_of(record)
         if step != self._last_step and (is_best or final):
             self._save(step, self._state(), copy=not final)
-        elif 0 < step == self._last_step and self._is_main and record.valid_loss is not None:
-            self._writer.after_save(partial(self._store_loss, step, record.model_copy()))
+        elif (
+            0 < step == self._last_step
+            and self._is_main
+            and (record.valid_loss, record.score) != (None, None)
+        ):
+            self._writer.after_save(partial(self._store_scores, step, record.model_copy()))
         if final:
             self.wait(must_succeed=True)
 
@@ -168,16 +175,18 @@ class Saver:
         retention.prune(self._folder, self._record)
         self._save_seconds = time.monotonic() - started
 
-    def _store_loss(self, step: int, validated: RunRecord) -> None:
-        """Add the loss to a checkpoint that was saved before its validation. Runs on the writer thread."""
+    def _store_scores(self, step: int, validated: RunRecord) -> None:
+        """Add the scores to a checkpoint that was saved before its validation. Runs on the writer thread."""
         path = self._folder.checkpoint(step)
         if not path.exists():  # its save failed, which `wait` reports
             return
         try:
             manifest = read_manifest(path)
-            manifest.run |= validated.model_dump(include={"valid_data", "valid_loss", "best_valid_loss"})
+            manifest.run |= validated.model_dump(include={"valid_data", "valid_loss", "score", "score_basis"})
+            # A resume may have named another metric. What the earlier settings kept is pinned by now.
+            manifest.run["config"]["checkpoint"] = validated.config["checkpoint"]
             if validated.validates_like(RunRecord.model_validate(manifest.run)):
                 manifest.write(path)
                 retention.prune(self._folder, validated)
         except (Damage, OSError) as error:
-            log.warning(f"The validation loss of step {step} could not be stored in {path} ({error}).")
+            log.warning(f"The scores of step {step} could not be stored in {path} ({error}).")

@@ -15,8 +15,10 @@ from dstrain.runs.folder import RunFolder
 from dstrain.runs.record import RunRecord, changes_error
 from dstrain.runs.recovery import refuse_to_start_over
 from dstrain.runs.retention import latest_record
+from dstrain.training.best_metric import check_best_metric, score_basis
 from dstrain.training.loading import check_options
 from dstrain.training.spec import RunSpec, build_run_spec
+from dstrain.training.validation_rows import check_rows
 
 OpenFiles = Callable[[ModelConfig], WeightFiles | None]
 """Opens the base model's weight files, or returns None to check without them."""
@@ -50,6 +52,9 @@ def checked_run(
     """
     read_ds_config(config.deepspeed, config.train, precision)  # refused before the data is tokenised
     spec = spec or build_run_spec(config)
+    check_best_metric(spec)
+    if spec.valid:
+        check_rows(spec.config, spec.method, spec.valid)
     ds_config, files = spec.ds_config(precision), open_files(config.model)
     meta_model = meta_model or base_meta_model(config, spec.method, files)
     network, exported = meta_model.network, spec.method.architecture.config
@@ -62,6 +67,7 @@ def checked_run(
         raise UserError("The method adds tokens, so it must train every weight: no adapter, no trimming.")
     exported.vocab_size = network.model.config.vocab_size
     record = spec.record(precision, files.fingerprint if files else None, needs_base)
+    record.score_basis = score_basis(spec)
     return CheckedRun(spec, ds_config, meta_model, record)
 
 

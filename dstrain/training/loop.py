@@ -101,11 +101,15 @@ class Loop:
     def validate(self, step: int, is_last: bool) -> signal.Signals | None:
         """Run and report a validation, and return the signal that has arrived by its end, if any."""
         with self.saver.validating(step):
-            validation = validate(self.train_module, self.spec)
+            validation = validate(self.train_module, self.spec, step)
         stopped_by = _first_signal(self.train_module.ranks.sum(self._own_signals()))
         self.reporter.validation(step, validation)
         valid_loss = validation.scores.get("valid_loss", math.nan)
-        self.saver.after_validation(step, valid_loss, final=is_last or stopped_by is not None)
+        final = is_last or stopped_by is not None or validation.refusal is not None
+        self.saver.after_validation(step, valid_loss, validation.best_metric_value, final=final)
+        if validation.refusal:
+            self.train_module.ranks.barrier()  # no rank may leave before rank 0 has committed the checkpoint
+            raise validation.refusal
         return stopped_by
 
     def stop_if_diverged(self, metrics: Metrics) -> None:

@@ -10,6 +10,7 @@ from dstrain.data.order import ExampleOrder
 from dstrain.data.steps import CorpusSteps, StepSource
 from dstrain.engine.ds_config import DeepSpeedConfig, ds_config_for
 from dstrain.errors import UserError
+from dstrain.evaluation.answers import BY_LIKELIHOOD
 from dstrain.evaluation.metrics import check_metrics
 from dstrain.methods.base import Method
 from dstrain.methods.registry import create_method
@@ -93,7 +94,7 @@ def example_order(train: Corpus, config: Config) -> ExampleOrder:
 def build_run_spec(config: Config) -> RunSpec:
     """Create the config's method, and load its data. Data that is not cached is tokenised, which is slow."""
     config = with_data_rules(config)
-    check_metrics(config.validation.metrics)
+    check_metrics(config.validation.metrics, BY_LIKELIHOOD)
     method = create_method(config.method, base_architecture(config.model), config.max_length)
     if config.validation.probes and method.output_loss() is None:
         raise UserError(f"validation.probes is for sft, not for {config.method.name}. Set it to 0.")

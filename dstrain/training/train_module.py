@@ -1,9 +1,13 @@
 """Run a method's forward and backward passes on the sharded network, one micro-batch at a time."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
@@ -15,7 +19,10 @@ from dstrain.data.example import Example
 from dstrain.data.tokens import Tokens
 from dstrain.distributed.ranks import Ranks
 from dstrain.engine.zero import Engine
+from dstrain.evaluation.answers import Answer
+from dstrain.evaluation.asking import ask
 from dstrain.methods.base import Method, Request, Term
+from dstrain.models.finite import BrokenModel
 from dstrain.models.network import Network
 from dstrain.models.randomness import LayerDrop
 from dstrain.models.routing import weighted_sum
@@ -26,8 +33,8 @@ from dstrain.runs.record import KEPT_IDS, METHOD_STATE
 class TrainModule:
     """A training method together with the network and the ZeRO-3 engine that it trains, on one rank.
 
-    `accumulate`, `eval_losses` and `generate` issue collectives, so every rank must call them with the same
-    examples. The first two then take this rank's part of those examples.
+    `accumulate`, `eval_losses`, `generate` and `answer` issue collectives, so every rank must call them with
+    the same examples. All but `generate` then take this rank's part of those examples.
     """
 
     method: Method
@@ -86,6 +93,34 @@ class TrainModule:
         self.ranks.watchdog.progress()
         return [generation.text for generation in generations]
 
+    @torch.no_grad()
+    def answer(self, request: Request, field: str) -> list[Answer] | None:
+        """Fill a field of each row's `Answer` as `evaluate` does, each rank for every Nth row.
+
+        Returns:
+            All the answers in order, on every rank, or None if the model's output for a row is not finite.
+        """
+        self._set_training(False)
+        rank, size, head = self.ranks.rank, self.ranks.size, self.network.model.get_output_embeddings()
+        own = replace(request, examples=request.examples[rank::size], keys=request.keys[rank::size])
+
+        def work() -> list[Answer] | None:
+            try:
+                return ask(self.method, self.network, own, [field]) if own.examples else []
+            except BrokenModel:
+                return None
+
+        with (
+            self.engine.independent_passes() as check_in,
+            self.network.as_unsharded(),
+            head.register_forward_hook(lambda *_: check_in()),
+            _keeping_random_state(),
+        ):
+            answers = self.engine.forward(work)
+        if None in (shares := self.ranks.gather(answers)):
+            return None
+        return [cast(list, shares[index % size])[index // size] for index in range(len(request.examples))]
+
     def micro_batches(self, examples: Sequence[Tokens], step: int) -> list[MicroBatch]:
         """Split a step's examples among the ranks, and return this rank's micro-batches."""
         return micro_batches(
@@ -131,6 +166,16 @@ class TrainModule:
     def _set_training(self, training: bool) -> None:
         if self.network.training != training:
             self.network.train(training)
+
+
+@contextmanager
+def _keeping_random_state() -> Iterator[None]:
+    """Undo a plug-in's draws from the host's global generators. Training seeds the device's at each step."""
+    python, numpy = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        yield
+    random.setstate(python)
+    np.random.set_state(numpy)
 
 
 def _total(shares: list[dict[str, Tensor]]) -> dict[str, Tensor]:

@@ -33,7 +33,7 @@ from dstrain.runs.folder import RunFolder
 from dstrain.runs.jsonl import last_record
 from dstrain.runs.lock import RunLocked, run_lock
 from dstrain.runs.loggers import external_loggers
-from dstrain.runs.record import RunRecord
+from dstrain.runs.record import VALID_LOSS, RunRecord
 from dstrain.runs.recovery import recover
 from dstrain.runs.saver import Saver
 from dstrain.scheduler.preemption import requeue, requeueing
@@ -117,6 +117,7 @@ class Trainer:
                 return Outcome(self.config.output, step, steps, signal=stopped_by)
             if self.ranks.is_main:
                 self.export(step)
+                self.name_the_best(step)
             self.ranks.barrier()
         return Outcome(self.config.output, step, steps, model=str(self.folder.model))
 
@@ -178,9 +179,13 @@ class Trainer:
         """Whether the step that the run goes on from is still to be validated. For rank 0."""
         if checkpoint is None:
             return is_validation_due(self.spec, 0)
-        step, valid_loss = checkpoint.manifest.step, checkpoint.manifest.run["valid_loss"]
+        step, saved = checkpoint.manifest.step, RunRecord.model_validate(checkpoint.manifest.run)
+        if not is_validation_due(self.spec, step):
+            return False
+        if self.record.best_metric != VALID_LOSS and saved.score is None:  # unless that would replace a loss
+            return saved.valid_loss is None or self.record.validates_like(saved)
         is_owed = bool(self.spec.valid) or last_record(self.folder.samples).get("step") != step
-        return is_validation_due(self.spec, step) and valid_loss is None and is_owed
+        return saved.valid_loss is None and saved.score is None and is_owed
 
     def prepare_folder(self, step: int) -> None:
         """Drop what was logged after `step`, and write the config and the architecture. For rank 0 only."""
@@ -206,10 +211,10 @@ class Trainer:
             f"{ranks.device.type}, {self.record.precision}. DeepSpeed's messages go to {self.folder.logs}."
         )
         owes_validation = ranks.from_main(lambda: self.owes_validation(checkpoint))
-        self.record.best_valid_loss = ranks.from_main(lambda: retention.best_loss(self.folder, self.record))
+        best = ranks.from_main(lambda: retention.best_cost(self.folder, self.record))
         self.prepare_adapter(checkpoint)
         with self.reporting(done) as reporter, self.loaded_module(checkpoint) as train_module:
-            saver = Saver(config.checkpoint, self.folder, self.record, ranks, train_module.state, done)
+            saver = Saver(config.checkpoint, self.folder, self.record, ranks, train_module.state, done, best)
             loop = Loop(self.spec, self.spec.step_source, train_module, saver, reporter)
             with (
                 ranks.signals.deferred(),
@@ -266,6 +271,14 @@ class Trainer:
         if not is_export_of(self.folder, checkpoint.manifest):
             log.info("Exporting the model.")
             export_checkpoint(self.folder, checkpoint, self.folder.model, base=self.config.model)
+
+    def name_the_best(self, last: int) -> None:
+        """Say which checkpoint is the best, if one was asked for and the export has another. For rank 0."""
+        if self.config.checkpoint.keep_best and (best := retention.best_step(self.folder)) not in (
+            None,
+            last,
+        ):
+            log.info(f"The best checkpoint is step {best}: `dstrain export --step best` exports it.")
 
 
 def _stopped_message(step: int, steps: int, stopped_by: signal.Signals | None) -> str:

@@ -34,3 +34,26 @@ class Diverging(Diffusion):
         losses = super().loss(network, batch)
         is_bad = batch.step in self.settings.bad_steps and 0 in batch.slots
         return {**losses, "tokens": losses["tokens"] + (math.inf if is_bad else 0)}
+
+
+class Scripted(Diffusion):
+    """Logs the given values as `reward`, one a step, and nothing for a null. It draws as it decodes."""
+
+    class Settings(DiffusionSettings):
+        rewards: tuple[str | None, ...] = ()
+
+    def before_step(self, examples, step):
+        reward = self.settings.rewards[step - 1]
+        return {"draw": torch.rand(()).item()} | ({} if reward is None else {"reward": float(reward)})
+
+    def score(self, network, request):
+        torch.rand(())
+        return super().score(network, request)
+
+
+class BrokenForOneRow(Diffusion):
+    """The likelihood of the second row is not finite."""
+
+    def score(self, network, request):
+        scores = zip(request.keys, super().score(network, request), strict=True)
+        return [(math.nan if key == 1 else total, count) for key, (total, count) in scores]

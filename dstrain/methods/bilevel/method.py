@@ -51,6 +51,8 @@ class Bilevel(Method):
     Settings = BilevelSettings
     families = Sft.families
     settings: BilevelSettings
+    step_metrics = ("outer_loss", "hypergrad_norm", "choice_confidence", "blank_share")
+    """The numbers that `before_step` may log, against which `checkpoint.best_metric` is checked."""
 
     def __init__(self, settings: BilevelSettings, architecture: Architecture, max_length: int) -> None:
         super().__init__(settings, architecture, max_length)
