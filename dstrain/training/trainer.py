@@ -274,10 +274,8 @@ class Trainer:
 
     def name_the_best(self, last: int) -> None:
         """Say which checkpoint is the best, if one was asked for and the export has another. For rank 0."""
-        if self.config.checkpoint.keep_best and (best := retention.best_step(self.folder)) not in (
-            None,
-            last,
-        ):
+        best = retention.best_step(self.folder) if self.config.checkpoint.keep_best else None
+        if best not in (None, last):
             log.info(f"The best checkpoint is step {best}: `dstrain export --step best` exports it.")
 
 

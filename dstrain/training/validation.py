@@ -66,7 +66,8 @@ def validate(train_module: TrainModule, spec: RunSpec, step: int) -> Validation:
 def _held_out(train_module: TrainModule, corpus: Corpus, config: Config) -> Validation:
     own = config.validation
     losses = _measure(train_module, corpus, own.max_examples)
-    scores, samples = {}, None
+    scores: dict[str, float] = {}
+    samples = None
     for metrics in row_metrics(config, corpus):
         answers = train_module.answer(metrics.request(config, train_module.method), metrics.field)
         scores |= _scores(metrics, answers, warns=train_module.ranks.is_main)

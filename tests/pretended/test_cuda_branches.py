@@ -43,13 +43,14 @@ METHODS = {
         {FLASH, LOSS, "kernel row_product_kernel", "kernel advance_kernel"},
     ),
 }
+ROW_METRICS = ["validation={metrics: [elbo], draws: 2}", "checkpoint.best_metric=valid_chrf"]
 VARIANTS = {
     **{f"{method}{suffix}": (method, extra) for method in METHODS for suffix, extra in (
         ("", []), (", checkpointed", ["train.gradient_checkpointing=true"]))},
     "diffusion, dropout": ("diffusion", ["model.dropout=0.1", "train.gradient_checkpointing=true"]),
     "cmlm, dropout": ("cmlm", ["model.dropout=0.1"]),
     "diffusion, offloaded": ("diffusion", ["deepspeed=zero3_offload", "model.trim_vocab=true"]),
-    "blocks, LoRA": ("blocks", ["model.adapter={kind: lora}"]),
+    "blocks, LoRA": ("blocks", ["model.adapter={kind: lora}", *ROW_METRICS]),
     "sft, LoRA and a reference": ("sft", ["model.adapter={kind: lora}", "method.kl_weight=0.1"]),
 }  # fmt: skip
 
