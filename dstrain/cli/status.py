@@ -61,6 +61,9 @@ def _lines(found: "Status", verified: bool) -> Iterator[str]:
     for checkpoint in found.checkpoints:
         facts = [f"{checkpoint.ranks} ranks", decimal(checkpoint.bytes or 0)]
         facts += [f"valid_loss {checkpoint.valid_loss:.4g}"] if checkpoint.valid_loss is not None else []
+        if checkpoint.score is not None and found.best_metric != "valid_loss":
+            facts.append(f"{found.best_metric} {checkpoint.score:.4g}")
+        facts += ["the best"] if checkpoint.step == found.best_step and len(found.checkpoints) > 1 else []
         facts += ["verified"] if verified else []
         verdict = f"DAMAGED: {checkpoint.damage}" if checkpoint.damage else ", ".join(facts)
         yield f"  step-{checkpoint.step:08d}  {verdict}"

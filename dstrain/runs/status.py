@@ -8,6 +8,8 @@ from dstrain.runs.export_origin import export_is_current
 from dstrain.runs.folder import RunFolder
 from dstrain.runs.jsonl import last_record
 from dstrain.runs.lock import live_holder
+from dstrain.runs.record import RunRecord
+from dstrain.runs.retention import best_step, latest_record
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class CheckpointStatus:
     """The validation loss at that step, if it was measured."""
     damage: str | None = None
     """What is wrong with the checkpoint, or None if no damage was found."""
+    score: float | None = None
+    """The value of `checkpoint.best_metric` at that step, if the run's present one was measured."""
 
 
 @dataclass(frozen=True)
@@ -46,20 +50,26 @@ class Status:
     """The names of damaged checkpoints that a resume moved out of the way."""
     model: str | None
     """The folder of the final export, if there is one and it has the latest checkpoint's weights."""
+    best_metric: str | None = None
+    """The run's `checkpoint.best_metric`, if it has one."""
+    best_step: int | None = None
+    """The step of the best checkpoint, by that metric or else by the validation loss."""
 
 
 def read_status(folder: RunFolder, verify: bool = False) -> Status:
     """Read the status of a run in which a job may be training. `verify` compares the checksums too."""
-    checkpoints, steps = [], None
+    checkpoints, steps, latest = [], None, latest_record(folder)
     for step in folder.checkpoint_steps():
         try:
             manifest = read_manifest(folder.checkpoint(step))
         except Damage as damage:
             checkpoints.append(CheckpointStatus(step, damage=str(damage)))
             continue
-        steps, size = manifest.run["steps"], sum(file.size for file in manifest.files.values())
+        record = RunRecord.model_validate(manifest.run)
+        steps, size = record.steps, sum(file.size for file in manifest.files.values())
+        score = record.score if latest and latest.scores_like(record) else None
         found = find_damage(folder.checkpoint(step), checksums=verify)
-        checkpoints.append(CheckpointStatus(step, manifest.ranks, size, manifest.run["valid_loss"], found))
+        checkpoints.append(CheckpointStatus(step, manifest.ranks, size, record.valid_loss, found, score))
     # A running job may have pruned one in the meantime.
     checkpoints = [checkpoint for checkpoint in checkpoints if folder.checkpoint(checkpoint.step).exists()]
     holder = live_holder(folder.locks)
@@ -74,4 +84,6 @@ def read_status(folder: RunFolder, verify: bool = False) -> Status:
         checkpoints=checkpoints,
         set_aside=sorted(path.name for path in folder.damaged.glob("step-*")),
         model=str(folder.model) if is_exported else None,
+        best_metric=latest.keeping.best_metric if latest else None,
+        best_step=best_step(folder),
     )

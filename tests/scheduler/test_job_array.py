@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import dstrain
 from dstrain.config.loading import dump_config
 from dstrain.experts.library import open_library
 from tests import tiny
@@ -77,3 +78,12 @@ def test_two_commands_take_a_sweep_through_a_kill_and_a_cancelled_task_to_a_tabl
     for rate in (0.01, 0.001):
         train_here(make_config(f"alone-{rate}", f"train.lr={rate}"))
         assert losses(f"sweep/train.lr={rate}/seed-0") == pytest.approx(losses(f"alone-{rate}"), rel=1e-5)
+
+    table = dstrain.compare("sweep")
+    assert [(row["labels"], row["n"]) for row in table.rows] == [
+        ({"train.lr": r}, 3) for r in ("0.01", "0.001")
+    ]
+    for row in table.rows:
+        logged = [dstrain.status(run).checkpoints[-1].valid_loss for run in row["runs"]]
+        assert row["scores"]["valid_loss"]["mean"] == pytest.approx(sum(logged) / 3)
+    assert table.rows[1]["scores"]["valid_loss"]["difference"]["test"] == "paired"
