@@ -8,6 +8,7 @@ import torch
 import dstrain
 from dstrain.checkpoint.manifest import read_manifest
 from dstrain.cli.export import export
+from dstrain.cli.status import status
 from dstrain.config.loading import load_config
 from dstrain.evaluation.direction import lower_is_better
 from dstrain.runs.folder import RunFolder
@@ -47,7 +48,9 @@ def test_other_metrics_are_maximised(name):
         ("nan, inf, null, -3, nan, nan, -3, -3", "null", 4, -3),
     ],
 )
-def test_a_training_metric_is_averaged_between_validations(make_config, tmp_path, rewards, mode, best, value):
+def test_a_training_metric_is_averaged_between_validations(
+    make_config, tmp_path, capsys, rewards, mode, best, value
+):
     config = make_config(tmp_path, *scripted(rewards, f"checkpoint.best_mode={mode}"))
     train_here(config, "train.stop_after=3")  # within a mean's steps
     train_here(config)
@@ -56,6 +59,9 @@ def test_a_training_metric_is_averaged_between_validations(make_config, tmp_path
     record = saved_records(run)[best]
     assert (record.best_metric, record.best_metric_value) == ("reward", value)
     assert logged(tmp_path, "mean_reward")[best - 1] == value
+    status(str(tmp_path))
+    [line] = [line for line in capsys.readouterr().out.splitlines() if line.endswith("the best")]
+    assert f"step-{best:08d}" in line and f"reward {value}," in line
 
 
 def test_a_step_that_was_saved_but_not_validated_can_still_be_the_best(make_config, tmp_path):
