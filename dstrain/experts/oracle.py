@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
+from dstrain.evaluation.direction import lower_is_better
+
 TaskScores = Mapping[str, Mapping[str, float]]
 """Scores by task, then by metric."""
 
 
 def cost_of(metric: str, score: float) -> float:
-    """Turn a metric's score into a cost, for which lower is better: the loss as it is, any other negated."""
-    return score if metric == "loss" else -score
+    """Turn a metric's score into a cost, for which lower is better: a loss as it is, any other negated."""
+    return score if lower_is_better(metric) else -score
 
 
 def compare(retrieved: TaskScores, experts: Mapping[str, TaskScores]) -> dict[str, Any]:

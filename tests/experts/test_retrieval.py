@@ -74,6 +74,12 @@ def test_every_expert_is_scored_on_every_task(library, rows):
     assert scores["oracle"]["loss"] == pytest.approx(fmean(map(min, *table.values())))
 
 
+@pytest.mark.parametrize(("metric", "best"), [("elbo", "low"), ("wer", "low"), ("accuracy_norm", "high")])
+def test_the_best_expert_is_at_the_better_end_of_its_metric(metric, best):
+    experts = {"low": {"task": {metric: 1.0}}, "high": {"task": {metric: 2.0}}}
+    assert compare(experts["low"], experts)["best_expert"] == {metric: best}
+
+
 def test_the_oracle_takes_each_tasks_best_expert_where_retrieval_did_not():
     """In the library above, retrieval is never wrong, and so its score is the oracle's."""
 
