@@ -182,7 +182,8 @@ class Sft(Method):
         prompts = [_prompt_ids(fit_prompt(row, tokens, lay_out, limit), limit) for row, tokens in laid_out]
         start = None if self._causal else self._decoder_start
         replies: dict[int, Generation] = {}
-        for indices, room in self._batches(prompts, decoding, request.batch_tokens):
+        budget = request.batch_tokens if network.batches else 1
+        for indices, room in self._batches(prompts, decoding, budget):
             batch, keys = [prompts[index] for index in indices], [request.keys[index] for index in indices]
             settings = decoding.model_copy(update={"max_new_tokens": room})
             written = complete(network, batch, keys, settings, self._stop_ids, start)

@@ -1,4 +1,5 @@
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -28,6 +29,14 @@ def amplified(model):
         if parameter.dim() > 1:
             parameter *= 3
     return model
+
+
+def test_a_model_whose_logits_padding_changes_gets_one_prompt_at_a_time(sft, monkeypatch):
+    method, network = sft("bloom")
+    monkeypatch.setattr(network, "batches", False)
+    with mock.patch("dstrain.methods.sft.method.complete", wraps=complete) as completing:
+        answers(method, network)
+    assert [len(call.args[1]) for call in completing.call_args_list] == [1] * len(ROWS)
 
 
 @pytest.mark.parametrize("beams", [1, 3])
