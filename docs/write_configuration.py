@@ -76,7 +76,9 @@ def takes(annotation: Any) -> str:
     def word(kind: Any) -> str:
         if get_origin(kind) is Literal:
             return ", ".join(map(as_yaml, get_args(kind)))
-        return "list" if get_origin(kind) else WORDS.get(kind, "section")
+        if get_origin(kind):
+            return "mapping" if get_origin(kind) is dict else "list"
+        return WORDS.get(kind, "section")
 
     return ", ".join(map(word, alternatives(annotation)))
 

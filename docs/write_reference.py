@@ -140,6 +140,8 @@ def value_of(module: str, default: ast.expr) -> ast.expr:
 def type_of(annotation: ast.expr | None) -> str:
     if isinstance(annotation, ast.Constant):  # None, or a type in quotes
         return str(annotation.value)
+    if isinstance(annotation, ast.Subscript) and ast.unparse(annotation.value) == "Annotated":
+        return type_of(annotation.slice.elts[0])
     return ast.unparse(annotation) if annotation else ""
 
 

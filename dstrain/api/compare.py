@@ -15,19 +15,19 @@ from dstrain.distributed.identity import is_main_process
 from dstrain.distributed.launch import reporting_errors_once
 from dstrain.errors import UserError, explaining_os_error
 from dstrain.evaluation.functions import Metrics
-from dstrain.inference.checkpoints import as_choice, chosen_step
 from dstrain.models.hf.hub import fetch_metadata
 from dstrain.preflight.inputs import check_ranks_agree
+from dstrain.runs.checkpoint_choice import as_choice, chosen_step
 from dstrain.runs.folder import RunFolder
 from dstrain.storage import atomic
 from dstrain.studies.groups import group_runs
 from dstrain.studies.runs import Run, find_runs, not_a_run
+from dstrain.studies.scores import KeptScores, Score
 from dstrain.studies.tables.baseline import find_baseline
 from dstrain.studies.tables.columns import choose_columns
 from dstrain.studies.tables.comparison import Comparison, compared, left_out_notes
 from dstrain.studies.tables.evaluating import evaluate_each, metric_in, overall_names, with_implied_options
 from dstrain.studies.tables.formats import choose_format
-from dstrain.studies.tables.scores import KeptScores, Score
 
 
 @checked

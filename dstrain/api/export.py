@@ -7,10 +7,10 @@ from dstrain.config.arguments import checked
 from dstrain.config.schema import ModelConfig, anchor
 from dstrain.errors import UserError, explaining_os_error
 from dstrain.models.hf.export_format import SHARD_BYTES
+from dstrain.runs.checkpoint_choice import chosen_step
 from dstrain.runs.export import export_checkpoint
-from dstrain.runs.folder import RunFolder, open_run
+from dstrain.runs.folder import open_run
 from dstrain.runs.recovery import intact_checkpoint
-from dstrain.runs.retention import best_step
 from dstrain.storage.atomic import require_new_folder
 from dstrain.storage.tensors import check_dtype
 
@@ -52,8 +52,10 @@ def export(
         True
     """
     check_dtype(dtype)
+    if isinstance(step, str) and step != "best":
+        raise UserError(f"step is '{step}', but it must be an integer or 'best'.")
     folder, target = open_run(run), require_new_folder(output)
-    checkpoint = intact_checkpoint(folder, _named_step(folder, step) if isinstance(step, str) else step)
+    checkpoint = intact_checkpoint(folder, chosen_step(folder, "best") if isinstance(step, str) else step)
     model = ModelConfig(name=anchor(base)) if base else None  # an adapter must find it from anywhere
     log.info(f"Exporting step {checkpoint.manifest.step}.")
     with explaining_os_error(f"Cannot export to {output}"):
@@ -61,11 +63,3 @@ def export(
             folder, checkpoint, target, dtype=dtype, shard_bytes=shard_bytes, base=model, merge=merge
         )
     return target
-
-
-def _named_step(folder: RunFolder, name: str) -> int:
-    if name != "best":
-        raise UserError(f"step is '{name}', but it must be an integer or 'best'.")
-    if (step := best_step(folder)) is None:
-        raise UserError(f"No checkpoint in {folder.path} has a score, so none is the best. Give a step.")
-    return step

@@ -5,10 +5,10 @@ from pathlib import Path
 import torch
 
 from dstrain.config.arguments import checked
-from dstrain.inference.checkpoints import as_choice
 from dstrain.inference.experts import Experts
 from dstrain.inference.model import Model, placement
 from dstrain.inference.replicas import load_model
+from dstrain.runs.checkpoint_choice import as_choice
 
 
 @checked

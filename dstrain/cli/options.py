@@ -30,7 +30,7 @@ Draws = Annotated[
     int | None, Option(min=1, help="Noised copies of a response, for its ELBO.  [default: 128]")
 ]
 Resamples = Annotated[
-    int | None, Option(min=1, help="Resamples of the rows. It implies --bootstrap.  [default: 1000]")
+    int | None, Option(min=40, help="Resamples of the rows. It implies --bootstrap.  [default: 1000]")
 ]
 _INSTRUCTIONS_HELP = "What goes before a task's instance, such as positives=1 or definition=false."
 Instructions = Annotated[

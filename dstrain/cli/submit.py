@@ -114,8 +114,8 @@ def submit(
             vary=vary or (),
             seeds=seeds,
         )
-    elif vary or seeds:
-        raise UserError("--vary and --seeds make a sweep of training runs, so they need a CONFIG.")
+    elif vary or seeds or max_parallel:
+        raise UserError("--vary, --seeds and --max-parallel are for arrays of training runs, from a CONFIG.")
     else:
         submission = submit_command(command, site=settings, on_ranks="ranks" in parsed, dry_run=dry_run)
     if not submission.script:

@@ -209,7 +209,7 @@ class DataConfig(Sampling):
     cache_dir: str | None = None
     """The token cache's folder. By default $DSTRAIN_CACHE, or else dstrain/ in the user's cache folder."""
     workers: PositiveInt | None = None
-    """Processes that tokenise. By default one per core, up to 8, and none for small data."""
+    """Processes that tokenise. By default one per core, up to 8 or in a job 32, and none for small data."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

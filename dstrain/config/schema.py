@@ -29,6 +29,8 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 ALTERNATIVES = (("steps", "epochs"), ("batch_size", "batch_tokens"), ("warmup_steps", "warmup_ratio"))
 """Pairs of keys in `train` that say the same thing in two ways."""
+PROBES = ("train_output_loss", "valid_output_loss", "train_bleu")
+"""The scores that `validation.probes` logs."""
 
 
 class ModelConfig(Settings):

@@ -11,12 +11,12 @@ from typing import Any
 from dstrain.errors import DstrainError
 from dstrain.evaluation.functions import MetricFunction
 from dstrain.evaluation.settings import EvaluationSettings
-from dstrain.inference.checkpoints import DamagedCheckpoint, MissingCheckpoint, kept_steps, run_of
 from dstrain.inference.function_scores import with_function_scores
 from dstrain.inference.kept_scores import ScoreKeeper, keep
 from dstrain.inference.replicas import Inference, Loaded, Replicas
 from dstrain.inference.run_loading import from_main
 from dstrain.inference.scoring import ByTemplate, all_examples, check_method, score_model
+from dstrain.runs.checkpoint_choice import DamagedCheckpoint, MissingCheckpoint, kept_steps, run_of
 from dstrain.runs.evaluations import Evaluation
 from dstrain.storage.atomic import check_writable
 

@@ -13,10 +13,10 @@ from dstrain.data.memory.files import without_temporary_folders
 from dstrain.evaluation.saved_answers import digest
 from dstrain.evaluation.settings import EvaluationSettings
 from dstrain.experts.library import library_at
-from dstrain.inference.checkpoints import Choice, chosen_step, run_of
 from dstrain.inference.model import Model
 from dstrain.inference.replicas import Inference, Loaded
 from dstrain.models.hf.hub import fetch_metadata, fetch_weights
+from dstrain.runs.checkpoint_choice import Choice, chosen_step, run_of
 from dstrain.runs.evaluations import (
     Evaluation,
     files_fingerprint,

@@ -26,11 +26,11 @@ from dstrain.evaluation.answers import Answer
 from dstrain.evaluation.asking import ask
 from dstrain.evaluation.saved_answers import SavedAnswers, digest
 from dstrain.experts.library import library_at
-from dstrain.inference.checkpoints import Choice, as_choice, run_of
 from dstrain.inference.experts import Experts, Routing, expert_fingerprint
 from dstrain.inference.model import Check, Model, load_folder, model_fingerprint, placement
 from dstrain.inference.run_loading import RunLoader
 from dstrain.methods.base import Request
+from dstrain.runs.checkpoint_choice import Choice, as_choice, run_of
 from dstrain.runs.export_origin import warn_if_out_of_date
 from dstrain.runs.folder import RunFolder
 from dstrain.scheduler.preemption import requeueing

@@ -17,16 +17,16 @@ from dstrain.checkpoint.manifest import Damage, find_damage, read_manifest
 from dstrain.checkpoint.shards import Checkpoint
 from dstrain.distributed.ranks import Ranks
 from dstrain.errors import DstrainError, explaining_os_error
-from dstrain.inference.checkpoints import (
+from dstrain.inference.model import Check, Model, load_folder, load_stored
+from dstrain.models.hf.architecture import load_architecture
+from dstrain.models.hf.export_info import read_export_info
+from dstrain.runs.checkpoint_choice import (
     Choice,
     DamagedCheckpoint,
     MissingCheckpoint,
     chosen_step,
     kept_steps,
 )
-from dstrain.inference.model import Check, Model, load_folder, load_stored
-from dstrain.models.hf.architecture import load_architecture
-from dstrain.models.hf.export_info import read_export_info
 from dstrain.runs.export import Export
 from dstrain.runs.export_origin import checkpoint_fingerprint, export_is_current
 from dstrain.runs.folder import RunFolder

@@ -370,7 +370,8 @@ class Method(ABC):
             step: The step's number, from 1.
 
         Returns:
-            Metrics to log with the step, by name.
+            Metrics to log with the step, by name. If the class lists the names in `step_metrics`, a misspelt
+            `checkpoint.best_metric` is refused before training.
         """
         return {}
 

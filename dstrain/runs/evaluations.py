@@ -51,6 +51,8 @@ class Evaluation(BaseModel):
     """What chose the keys of `scores` but not their values, such as the metrics and `per_task`."""
     rows: str | None = None
     """A hash of the rows as the model was given them. Without it, `data` stands for them."""
+    tasks: dict[str, str] = {}
+    """From lm-eval, which has no one set of rows: a hash of each task's rows and settings."""
     weights: str | None = None
     """The `weights_fingerprint` of what was scored. `write_evaluation` fills in a missing one."""
     start: str | None = None
@@ -107,7 +109,9 @@ def read_evaluations(folder: Path) -> list[Evaluation]:
         weights = fingerprint(one.step)
         if weights == one.weights if weights else _was_pruned(RunFolder(folder), one):
             if earlier := joined.pop(one.subject, None):
-                one.scores = _updated(earlier.scores, one.scores)
+                replaced = {task for task, digest in one.tasks.items() if earlier.tasks.get(task) != digest}
+                kept = {key: own for key, own in earlier.scores.items() if key not in replaced}
+                one.scores, one.tasks = _updated(kept, one.scores), earlier.tasks | one.tasks
             joined[one.subject] = one
     return list(joined.values())
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from dstrain.checkpoint.manifest import Damage, find_damage, read_manifest
+from dstrain.config.loading import load_config
+from dstrain.errors import UserError
 from dstrain.runs.export_origin import export_is_current
 from dstrain.runs.folder import RunFolder
 from dstrain.runs.jsonl import last_record
@@ -75,6 +77,7 @@ def read_status(folder: RunFolder, verify: bool = False) -> Status:
     holder = live_holder(folder.locks)
     last, is_exported = last_record(folder.metrics), export_is_current(folder)
     has_finished = is_exported and max(folder.checkpoint_steps(), default=0) >= (steps or 0)
+    has_finished = has_finished and not (latest and _has_another_length(folder, latest))
     return Status(
         state="running" if holder else "finished" if has_finished else "stopped",
         held_by=str(holder) if holder else None,
@@ -87,3 +90,12 @@ def read_status(folder: RunFolder, verify: bool = False) -> Status:
         best_metric=latest.keeping.best_metric if latest else None,
         best_step=best_step(folder),
     )
+
+
+def _has_another_length(folder: RunFolder, latest: RunRecord) -> bool:
+    """Whether the run began to go on for more steps, and stopped before its next checkpoint."""
+    try:
+        begun = load_config(folder.config).train
+    except UserError:
+        return False
+    return (begun.steps, begun.epochs) != (latest.config["train"]["steps"], latest.config["train"]["epochs"])

@@ -11,6 +11,7 @@ from typing import Any
 
 import xxhash
 
+from dstrain.config.schema import PROBES
 from dstrain.data.cache.example_text import encode_text
 from dstrain.errors import UserError, did_you_mean
 from dstrain.evaluation.metrics import METRICS
@@ -23,7 +24,6 @@ from dstrain.training.validation_rows import METRIC_BEHIND, row_metrics
 
 log = logging.getLogger(__name__)
 
-_PROBES = ("train_output_loss", "valid_output_loss", "train_bleu")
 _OF_EVERY_STEP = ("step", "loss", "lr", "grad_norm", "tokens", "tokens_per_s")
 
 
@@ -32,10 +32,11 @@ def check_best_metric(spec: RunSpec) -> None:
     name, own = spec.config.checkpoint.best_metric, spec.config.validation
     if name is None:
         return
-    if name in _PROBES and not (own.probes and (own.samples or name != "train_bleu")):
+    if name in PROBES and not (own.probes and (own.samples or name != "train_bleu")):
         needed = "validation.samples" if own.probes else "validation.probes"
         raise UserError(f"checkpoint.best_metric is {name}, a probe, so {needed} must be above 0.")
     method = type(spec.method)
+    # A subclass may log more than its parent, so only the class's own `step_metrics` count.
     declared = () if method.before_step is Method.before_step else vars(method).get("step_metrics")
     known = {*_validation_names(spec), *_OF_EVERY_STEP, "router_loss", *_term_names(spec), *(declared or ())}
     if name in known:
@@ -93,7 +94,7 @@ def score_basis(spec: RunSpec) -> dict[str, Any]:
     if not (corpus := spec.train if name == "train_output_loss" else spec.valid):
         return {}  # an expert that has no validation rows
     if (metric := METRIC_BEHIND.get(str(name))) is None:
-        return {"data": corpus.fingerprint, "examples": own.probes if name in _PROBES else own.max_examples}
+        return {"data": corpus.fingerprint, "examples": own.probes if name in PROBES else own.max_examples}
     [rows] = [group.rows for group in row_metrics(spec.config, corpus) if metric in group.names]
     # The tokens' fingerprint leaves out choices and references.
     texts = b"".join(encode_text(replace(row, origin="", cuts=())) for row in rows)
@@ -105,7 +106,7 @@ def score_basis(spec: RunSpec) -> dict[str, Any]:
 
 
 def _validation_names(spec: RunSpec) -> set[str]:
-    return {VALID_LOSS, *(f"valid_{term}" for term in _term_names(spec)), *METRIC_BEHIND, *_PROBES}
+    return {VALID_LOSS, *(f"valid_{term}" for term in _term_names(spec)), *METRIC_BEHIND, *PROBES}
 
 
 def _term_names(spec: RunSpec) -> list[str]:

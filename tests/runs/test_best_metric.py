@@ -133,6 +133,9 @@ def test_the_best_survives_a_failure_and_is_exported(run, tmp_path, monkeypatch)
     export(str(run.path), str(tmp_path / "best"), step="best")
     weights = dstrain.load(tmp_path / "best").network.weights()
     torch.testing.assert_close(weights, saved_tensors(run.path, step=best), rtol=0, atol=0)
+    next(run.checkpoint(best).glob("*.safetensors")).write_bytes(b"")
+    with pytest.raises(dstrain.DstrainError, match="may have been the best"):
+        dstrain.export(run.path, tmp_path / "runner-up", step="best")
 
 
 @pytest.mark.parametrize(
@@ -182,7 +185,7 @@ def test_the_best_of_a_released_run_stays(make_config, pairs, tmp_path, metric):
 
 
 @pytest.mark.parametrize(
-    ("step", "message"), [("best", "none is the best"), ("last", "an integer or 'best'")]
+    ("step", "message"), [("best", "no checkpoint yet"), ("last", "an integer or 'best'")]
 )
 def test_export_refuses_a_step_that_names_nothing(tmp_path, step, message):
     RunFolder(tmp_path / "run").create()

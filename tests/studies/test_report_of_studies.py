@@ -50,6 +50,27 @@ def test_a_sweep_has_a_band_for_each_setting_and_lists_what_is_unfinished(tmp_pa
     assert page.charts["Loss"][0].count('id="band"') == 2
 
 
+def test_validation_scores_that_were_measured_differently_are_not_averaged_or_ranked(tmp_path):
+    settings = [{"train.lr": 0.1}, {"train.lr": 0.1, "train.seed": 1, "validation.max_examples": 5}]
+    runs = [
+        write_run(tmp_path / str(number), [1], own, [{"step": 1, "valid_loss": 2.0 + number}])
+        for number, own in enumerate([*settings, {"train.lr": 0.2}])
+    ]
+    page, _ = reported(*runs)
+    assert [row[-1].strip() for row in page.tables["Settings"][1:]] == ["(validated differently)", "4.000"]
+    assert not page.attributes.get(("Settings", "4.000"))
+
+
+def test_a_task_of_lm_eval_with_other_rows_gets_a_column_of_its_own(tmp_path):
+    runs = [write_run(tmp_path / name, [1], {"train.lr": lr}) for name, lr in (("a", 0.1), ("b", 0.2))]
+    for run in runs:
+        scores = {"same": {"acc": 0.5}, "edited": {"acc": 0.25}}
+        keep(run, 1, scores, data="lm-eval", tasks={"same": "x", "edited": run.name})
+    assert reported(*runs)[0].tables["Scores"][0][-3:] == ["same.acc", "edited.acc", "edited #2.acc"]
+    table = dstrain.compare(*runs, metrics=["acc"])
+    assert [list(row["scores"]) for row in table.rows] == [["same.acc", f"edited.acc #{n}"] for n in (1, 2)]
+
+
 def test_only_in_a_sweep_may_a_run_not_have_begun(tmp_path):
     write_sweep(tmp_path / "sweep", [{"train.lr": 0.1}], seeds=1)
     assert reported(tmp_path / "sweep")[0].tables["Not finished: 1"][1] == ["seed-0", "has not begun"]

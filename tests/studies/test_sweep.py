@@ -129,9 +129,18 @@ def test_a_sweep_survives_a_failure_and_a_kill_and_ends_as_single_runs_do(
         dstrain.sweep(config, ["train.lr=0.5"], **grid)
     assert dstrain.status("sweep").finished
 
-    longer = dstrain.sweep(config, ["train.steps=5"], vary={"data.train": ["a.jsonl"]})
+    extension = {"overrides": ["train.steps=5"], "vary": {"data.train": ["a.jsonl"]}}
+    with monkeypatch.context() as faulty:
+        faulty.setenv("TEST_FAULT", faults.plan(5, "raise", 0)["TEST_FAULT"])
+        assert states(dstrain.sweep(config, **extension)) == ["failed"]
+    assert dstrain.status(starts.parent).state == "stopped"  # although it has the export of four steps
+    longer = dstrain.sweep(config, **extension)
     assert [(run.state, run.step) for run in longer.runs] == [("finished", 5)]
-    assert len(dstrain.status("sweep").runs) == 4
+
+    shutil.rmtree(starts.parent / "checkpoints")
+    assert dstrain.sweep(config, **extension).finished
+    (starts.parent / "run.json").write_text("")
+    assert states(dstrain.status("sweep")) == ["finished", "failed", "finished", "finished"]
 
 
 def test_each_run_of_a_config_with_experts_is_a_library(lm, embedder, tmp_path):

@@ -3,12 +3,15 @@
 import importlib.metadata
 import json
 import math
+import re
 import time
 from collections.abc import Mapping
+from itertools import chain, islice
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from lm_eval.utils import handle_non_serializable
 
 from dstrain.errors import explaining_os_error
@@ -23,6 +26,7 @@ from dstrain.storage import atomic
 _NOT_OPTIONS = {"tasks", "include_path", "confirm_run_unsafe_code", "output", "log_samples"}
 _NOT_OPTIONS |= {"bootstrap_iters", "checkpoint", "batch_tokens", "keep_steps"}
 """The settings that change no score of a given task and given weights."""
+_NOT_SCORED = ("dataset_kwargs", "metadata")
 
 
 def scores_in(results: Mapping[str, Any]) -> dict[str, dict[str, float | None]]:
@@ -41,6 +45,23 @@ def scores_in(results: Mapping[str, Any]) -> dict[str, dict[str, float | None]]:
         for task, own in results["results"].items()
     }
     return {task: own for task, own in scores.items() if own}
+
+
+def task_digests(results: Mapping[str, Any], tasks: Mapping[str, Any]) -> dict[str, str]:
+    """Hash each task's scored rows and its settings, but not where the rows lie. A group hashes its tasks."""
+
+    def digest(name: str) -> str:
+        if name in tasks:
+            config = {key: own for key, own in results["configs"][name].items() if key not in _NOT_SCORED}
+            parts = chain([config], islice(tasks[name].eval_docs, results["n-samples"][name]["effective"]))
+        else:
+            parts = chain(map(digest, results["group_subtasks"][name]))
+        hashed = xxhash.xxh3_128()
+        for part in parts:
+            hashed.update(re.sub(r" at 0x[0-9a-f]+>", ">", ascii(part)).encode())  # a function's address
+        return hashed.hexdigest()
+
+    return {name: digest(name) for name in scores_in(results)}
 
 
 def write_results(
@@ -65,7 +86,9 @@ def write_results(
         atomic.write_text(path, text + "\n")
 
 
-def keep_scores(replicas: Replicas, settings: HarnessSettings, scores: dict[str, Any]) -> None:
+def keep_scores(
+    replicas: Replicas, settings: HarnessSettings, scores: dict[str, Any], tasks: dict[str, str]
+) -> None:
     """Keep the scores in the model's folder if that is a run or a library, for `report` and `compare`."""
     if not (home := home_of(replicas.model)):
         return
@@ -78,6 +101,7 @@ def keep_scores(replicas: Replicas, settings: HarnessSettings, scores: dict[str,
         data="lm-eval",
         options=options,
         scores=scores,
+        tasks=tasks,
         asked={"tasks": sorted(scores)},
         weights=info.checkpoint if info else None,
     )

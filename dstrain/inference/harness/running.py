@@ -21,7 +21,7 @@ from dstrain.inference.harness.answering import HarnessReplicas, backend_for
 from dstrain.inference.harness.backend import HarnessInference
 from dstrain.inference.harness.lm import DstrainLM
 from dstrain.inference.harness.queries import GENERATION, TaskDecoding
-from dstrain.inference.harness.results import keep_scores, scores_in, write_results
+from dstrain.inference.harness.results import keep_scores, scores_in, task_digests, write_results
 from dstrain.inference.harness.settings import HarnessSettings
 from dstrain.inference.harness.tasks import described, load_tasks
 from dstrain.inference.replicas import Replicas
@@ -65,7 +65,7 @@ def _run_on_main(replicas: HarnessReplicas, settings: HarnessSettings) -> dict[s
             "So its perplexities are upper bounds."
         )
     scores = scores_in(results)
-    keep_scores(replicas, settings, scores)
+    keep_scores(replicas, settings, scores, task_digests(results, tasks["tasks"]))
     if settings.output:
         write_results(settings.output, results, replicas, settings, are_bounds)
     return scores

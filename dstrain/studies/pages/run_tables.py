@@ -12,7 +12,7 @@ from dstrain.studies.pages.history import History
 from dstrain.studies.pages.series import Series, Study
 
 _MOST_OPEN_ROWS = 12
-_DECIDING_THE_LOSS = ("kind", "method", "data", "model.name", "validation", "data version", "base version")
+_DECIDING_THE_LOSS = ("kind", "method", "data", "model.name", "data version", "base version")
 
 
 def has_one_loss(study: Study) -> bool:
@@ -42,7 +42,7 @@ def experts_table(experts: Sequence[tuple[Series, Expert | None]]) -> Table:
         column("Expert", (series.name for series, _ in experts)),
         column("Kind", (about.kind if about else "unfinished" for _, about in experts)),
         column("Examples", (span([about.examples if about else None]) for _, about in experts)),
-        *_logged(histories, is_ranked=False),
+        *_logged(histories),
     ]
     return Table(
         f"Experts: {len(experts)}", side_by_side(columns), len(experts) <= 4 * _MOST_OPEN_ROWS, text_columns=2
@@ -55,7 +55,7 @@ def _settings(study: Study) -> Table:
     texts = [column("Run", (own.name for own in series))] if is_named else []
     texts += [column(key, (own.labels.get(key, "") for own in series)) for key in keys]
     counted = [[h for h in own.histories if h.name in {run.name for run in own.counted}] for own in series]
-    columns = [*texts, column("Seeds", map(_seeds, series)), *_logged(counted, has_one_loss(study))]
+    columns = [*texts, column("Seeds", map(_seeds, series)), *_logged(counted, study)]
     return Table(
         "Settings", side_by_side(columns), note=" ".join(study.grouping.notes), text_columns=len(texts)
     )
@@ -81,7 +81,7 @@ def _other_settings(study: Study) -> Table:
 def _runs(histories: Sequence[History]) -> Table:
     columns = [
         column("Run", (history.name for history in histories)),
-        *_logged([[history] for history in histories], is_ranked=False),
+        *_logged([[history] for history in histories]),
         column("Tokens", (f"{history.tokens:,}" for history in histories)),
         column("Time in steps", (str(timedelta(seconds=round(history.seconds))) for history in histories)),
         column("Resumes", (str(len(history.resumes)) for history in histories)),
@@ -89,15 +89,29 @@ def _runs(histories: Sequence[History]) -> Table:
     return Table(f"Runs: {len(histories)}", side_by_side(columns), len(histories) <= 3)
 
 
-def _logged(rows: Sequence[Sequence[History]], is_ranked: bool) -> list[list[Cell]]:
-    """Return the columns of the steps, the last loss and the last validation, for rows of several seeds."""
+def _logged(rows: Sequence[Sequence[History]], study: Study | None = None) -> list[list[Cell]]:
+    """Return the columns of the steps, the last loss and the last validation, for rows of several seeds.
+
+    With the rows' `study`, a score is averaged and ranked only where it was measured alike.
+    """
 
     def last(metric: str) -> list[Cell]:
         return [mean_cell(history.last(metric) for history in row) for row in rows]
+
+    def validated(metric: str) -> list[Cell]:
+        if not study:
+            return last(metric)
+        if study.are_alike([history for row in rows for history in row], metric):
+            return shaded(last(metric), metric) if has_one_loss(study) else last(metric)
+        cells = zip(rows, last(metric), strict=True)
+        return [
+            cell if study.are_alike(row, metric) else Cell("", "(validated differently)")
+            for row, cell in cells
+        ]
 
     scores = dict.fromkeys(name for row in rows for history in row for name in history.scores)
     return [
         column("Steps", (span(history.steps for history in row) for row in rows)),
         column("Last loss", last("loss")),
-        *(column(title_of(name), shaded(last(name), name) if is_ranked else last(name)) for name in scores),
+        *(column(title_of(name), validated(name)) for name in scores),
     ]

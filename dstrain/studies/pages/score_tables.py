@@ -16,12 +16,12 @@ from dstrain.studies.pages.cells import Cell, Table, column, mean_cell, number, 
 from dstrain.studies.pages.charts import Line, LineOf, over_seeds
 from dstrain.studies.pages.series import Series
 from dstrain.studies.runs import Run
+from dstrain.studies.scores import DETAILS
 
 Key = tuple[str, ...]
 """The keys that lead to a number in what `evaluate` printed."""
 
 _PARTS = {"tasks": "task", "categories": "category", "templates": "template"}
-_NOT_OVERALL = (*_PARTS, "spread", "experts", "routes", "truncated")
 _MOST_COLUMNS = 8
 """A table of more scores than this, and than it has rows, is turned so that it is long and not wide."""
 
@@ -40,10 +40,17 @@ class Scored:
     title: str
     scores: dict[Key, dict[str, list[_Score]]] = field(default_factory=dict)
     """By the run's name, in the order of the steps."""
+    versions: dict[str, list[str]] = field(default_factory=dict)
+    """The digests that each task of lm-eval has had. All but the first get a number after their name."""
 
     def add(self, run: Run, evaluation: Evaluation) -> None:
+        names = {}
+        for task, digest in evaluation.tasks.items():
+            self.versions[task] = seen = list(dict.fromkeys([*self.versions.get(task, ()), digest]))
+            names[task] = task if digest == seen[0] else f"{task} #{seen.index(digest) + 1}"
         for key, score in _numbers(evaluation.scores, evaluation.scores.get("intervals"), evaluation.step):
-            self.scores.setdefault(key, {}).setdefault(run.name, []).append(score)
+            named = names.get(key[0], key[0]), *key[1:]
+            self.scores.setdefault(named, {}).setdefault(run.name, []).append(score)
 
     def tables(self, series: Sequence[Series], has_one_loss: bool) -> list[Table]:
         """Return the tables of each series' latest scores: overall, by seed, and by task and the like."""
@@ -97,7 +104,7 @@ class Scored:
         ]
 
     def _overall(self) -> list[Key]:
-        return [key for key in self.scores if key[0] not in _NOT_OVERALL]
+        return [key for key in self.scores if key[0] not in DETAILS]
 
     def _parts(self) -> dict[tuple[str, str], dict[str, Key]]:
         parts: dict[tuple[str, str], dict[str, Key]] = defaultdict(dict)

@@ -10,8 +10,10 @@ from dstrain.errors import UserError
 from dstrain.experts.library import Expert, Library
 from dstrain.runs.folder import RunFolder
 from dstrain.studies.groups import Group, Grouping, group_runs
+from dstrain.studies.labels import canonical
 from dstrain.studies.pages.history import MOST_POINTS, History, read_history
 from dstrain.studies.runs import Run, find_runs
+from dstrain.studies.scores import KeptScores
 from dstrain.studies.sweeps.folder import find_sweep
 
 _POINTS_IN_ALL = 800
@@ -45,6 +47,13 @@ class Study:
     """Those that have not begun too. Each is named by its path below the folder that all share."""
     series: list[Series]
     grouping: Grouping
+    logs: KeptScores
+
+    def are_alike(self, histories: Sequence[History], metric: str) -> bool:
+        """Whether the runs measured a logged score in the same way, so that it may be averaged or ranked."""
+        runs = {run.name: run for run in self.runs}
+        having = [runs[history.name] for history in histories if metric in history.scores]
+        return len({canonical(self.logs.conditions(run, metric)) for run in having}) < 2
 
 
 def read_study(arguments: Sequence[str | Path]) -> Study:
@@ -67,7 +76,7 @@ def read_study(arguments: Sequence[str | Path]) -> Study:
         histories = [read_history(run.name, RunFolder(run.folder), _points(len(groups))) for run in logged]
         series.append(Series(_name(group), own, histories, group.labels))
     title = ", ".join(dict.fromkeys(Path(argument).expanduser().resolve().name for argument in arguments))
-    return Study(title, runs, series, grouping)
+    return Study(title, runs, series, grouping, KeptScores(groups))
 
 
 def read_experts(libraries: Series) -> list[tuple[Series, Expert | None]]:

@@ -16,8 +16,11 @@ def is_finished(config: Config, accept_changes: bool) -> bool:
     if config.experts:
         return library_at(config.output).exists() and not ExpertSpecs(config).pending(accept_changes)
     folder = RunFolder(Path(config.output))
-    if not (folder.is_run() and (saved := latest_record(folder))):
+    if not folder.is_run():
         return False
+    is_exported = read_status(folder).state == "finished"
+    if not (saved := latest_record(folder)):  # a finished run's checkpoints may have been deleted
+        return is_exported
     run = checked_run(config, saved.precision if config.train.precision == "auto" else config.train.precision)
     check_output(run, accept_changes)
-    return read_status(folder).state == "finished" and run.record.steps <= saved.steps
+    return is_exported and run.record.steps <= saved.steps

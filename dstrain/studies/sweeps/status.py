@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from dstrain.distributed import slurm
-from dstrain.errors import DstrainError
+from dstrain.errors import DstrainError, UserError
 from dstrain.runs.folder import RunFolder
 from dstrain.runs.lock import live_holder
 from dstrain.runs.status import read_status
-from dstrain.studies.sweeps.folder import SweepFolder, SweepRun
+from dstrain.studies.sweeps.folder import Attempt, SweepFolder, SweepRun
 
 log = logging.getLogger(__name__)
 
@@ -74,15 +74,18 @@ def slurm_queue(sweep: SweepFolder) -> dict[str, str]:
 
 def run_state(sweep: SweepFolder, run: SweepRun, queue: Mapping[str, str], verify: bool = False) -> RunState:
     folder, attempt = RunFolder(sweep.folder(run)), sweep.attempt(run)
-    status = read_status(folder, verify) if folder.is_run() else None
+    try:
+        status = read_status(folder, verify) if folder.is_run() else None
+    except UserError as error:  # one damaged run must not hide the others
+        status, attempt = None, Attempt(job=attempt.job, error=str(error))
     if any(map(live_holder, [folder.locks, *folder.path.glob("runs/*/locks")])):  # a library's are below
         state = "running"
     elif attempt.job and attempt.job in queue and not attempt.finished:
         state = "running" if queue[attempt.job] == "RUNNING" else "queued"
-    elif status.state == "finished" if status else attempt.finished and folder.path.exists():
-        state = "finished"
     elif attempt.error:
         state = "failed"
+    elif status.state == "finished" if status else attempt.finished and folder.path.exists():
+        state = "finished"
     else:
         state = "stopped" if folder.path.exists() else "not begun"
     return RunState(

@@ -8,10 +8,7 @@ from typing import Any
 
 from dstrain.errors import UserError, did_you_mean
 from dstrain.studies.labels import canonical, listed
-from dstrain.studies.tables.scores import LOGS, TRAIN_LOSS, Score
-
-_DETAILS = ("tasks", "categories", "templates", "spread", "experts", "routes", "truncated")
-"""The parts of an evaluation's scores that only a dotted name brings into the table."""
+from dstrain.studies.scores import DETAILS, LOGS, TRAIN_LOSS, Score
 
 
 @dataclass
@@ -58,7 +55,7 @@ def choose_columns(
 
 
 def _is_overall(column: Column) -> bool:
-    return column.metric.split(".")[0] not in _DETAILS and "stderr" not in column.metric
+    return column.metric.split(".")[0] not in DETAILS and "stderr" not in column.metric
 
 
 def _matching(columns: list[Column], pattern: str, exact: bool) -> list[Column]:

@@ -8,10 +8,10 @@ from typing import Any
 
 from dstrain.studies.groups import Group, Grouping
 from dstrain.studies.labels import listed
+from dstrain.studies.scores import Score
 from dstrain.studies.statistics import Estimate, difference, estimate
 from dstrain.studies.tables.columns import Column
 from dstrain.studies.tables.formats import render
-from dstrain.studies.tables.scores import Score
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from dstrain.evaluation.answers import BY_LIKELIHOOD
 from dstrain.evaluation.metrics import METRICS
 from dstrain.runs.evaluations import Evaluation
 from dstrain.studies.runs import Run
+from dstrain.studies.scores import Score, scores_of
 from dstrain.studies.tables.escaping import visible
-from dstrain.studies.tables.scores import Score, scores_of
 
 if TYPE_CHECKING:
     from dstrain.distributed.ranks import Ranks

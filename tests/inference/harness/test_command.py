@@ -89,6 +89,9 @@ def test_a_run_prints_its_scores_and_keeps_them(run, tasks, tmp_path):
         one.step: one.scores for one in read_evaluations(run) if one.label == "lm-eval (limit=3, draws=2)"
     }
     assert kept == {4: latest, 2: earlier}
+    command(*words, "--tasks", "text", "--limit", 2)
+    at_4, at_2, shorter = (one.tasks for one in read_evaluations(run)[-3:])
+    assert at_4["text"] == at_2["text"] != shorter["text"] and len(set(at_4.values())) == 3
     assert dstrain.lm_eval(run / "model", "text", include_path=tasks, draws=2, limit=3) == {
         "text": latest["text"]
     }

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from dstrain.config.schema import PROBES
 from dstrain.evaluation.metrics import METRICS
 from dstrain.experts.library import Library
 from dstrain.runs.evaluations import read_evaluations
@@ -18,6 +19,8 @@ from dstrain.studies.runs import Run
 TRAIN_LOSS = "train_loss"
 LOGS = ""
 """The `source` of what a run logged while it trained."""
+DETAILS = ("tasks", "categories", "templates", "spread", "experts", "routes", "truncated")
+"""The parts of an evaluation's scores that are not overall scores."""
 
 _OBJECTIVE = (
     *("method.name", "method.prompt_weight", "method.kl_weight", "method.weighting", "method.timesteps"),
@@ -25,7 +28,6 @@ _OBJECTIVE = (
     "method.source_masking",
 )
 """The keys of the built-in methods that define their losses."""
-_PROBES = ("train_output_loss", "valid_output_loss", "train_bleu")
 _BY_GENERATION = {f"valid_{name}" for name in METRICS}
 
 
@@ -75,16 +77,19 @@ class KeptScores:
         if run.kind == "library":
             folders = [Library(run.folder).run(name) for name in sorted(run.experts)]
         scores = [
-            Score(metric, value, LOGS, self._conditions(run, metric))
+            Score(metric, value, LOGS, self.conditions(run, metric))
             for metric, value in _means([_logged(folder, run.step) for folder in folders]).items()
         ]
         for kept in read_evaluations(run.folder):
             if kept.step == run.step:
                 conditions = {"rows": kept.rows or kept.data, "options": kept.options}
-                scores += scores_of(kept.scores, kept.label, conditions)
+                for score in scores_of(kept.scores, kept.label, conditions):
+                    digest = kept.tasks.get(score.metric.rpartition(".")[0])
+                    own = {"the task's rows or settings": digest} if digest else {}
+                    scores.append(score._replace(conditions=conditions | own))
         return scores
 
-    def _conditions(self, run: Run, metric: str) -> dict[str, Any]:
+    def conditions(self, run: Run, metric: str) -> dict[str, Any]:
         """Return what a logged score depends on besides the weights."""
         settings = self._settings[run.name]
         key = "data.valid" if metric.startswith("valid_") else "data.train"
@@ -99,7 +104,7 @@ class KeptScores:
         if any(word in metric for word in ("loss", "nll", "elbo")):
             has_own_rows = from_train and settings.get("data.seed") == FOLLOWS
             conditions["tokens"] = section(settings, "data", "model.name") if has_own_rows else fingerprint
-        if "loss" in metric and metric not in _PROBES:
+        if "loss" in metric and metric not in PROBES:
             is_plug_in = ":" in settings.get("method.name", "")
             conditions |= section(settings, *(["method"] if is_plug_in else _OBJECTIVE))
         return conditions
@@ -113,7 +118,7 @@ class KeptScores:
 
 def _validation_settings(settings: dict[str, Any], metric: str) -> dict[str, Any]:
     """Return the settings that decide on how many rows, and how exactly, a logged score is measured."""
-    if metric in _PROBES:
+    if metric in PROBES:
         return section(settings, "validation.probes", *["validation.samples"] * (metric == "train_bleu"))
     if not metric.startswith("valid_"):
         return {}
