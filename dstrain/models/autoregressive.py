@@ -114,9 +114,9 @@ class AutoregressiveNetwork(Network):
     def packed_states(self, batch: Predictions, perturb: Perturbation | None) -> Tensor:
         """Return the last hidden states of all the inputs, laid end to end: [tokens, width]."""
 
-    @abstractmethod
     def shared_states(self, batch: Predictions) -> Tensor:
-        """Return the states that predict the targets, reading once what neighbouring examples share."""
+        """Return the states that predict the targets. A family may read once what neighbours share."""
+        return self._states(batch)
 
     @abstractmethod
     def padded_logits(self, batch: Predictions, perturb: Perturbation | None) -> Tensor:
@@ -166,7 +166,7 @@ class AutoregressiveNetwork(Network):
         if not self.packs:
             return -F.cross_entropy(self._logits(batch), targets, reduction="none")
         losses = partial(token_cross_entropies, targets=targets, softcap=self.softcap)
-        return -self.through_head(self._states(batch), losses)
+        return -self.through_head(self.shared_states(batch), losses)
 
     @torch.no_grad()
     def score_targets(self, batch: Predictions) -> tuple[Tensor, Tensor]:

@@ -19,10 +19,11 @@ from dstrain.profiling import benchmark, hardware
 from dstrain.training.dry_run import dry_loop
 from dstrain.training.spec import build_run_spec
 from dstrain.training.trainer import Trainer
+from tests.inference.harness.samples import as_lm, ask
 from tests.pretended.events import counted
 
 
-def everything(ranks, runs, counted_runs, scratch):
+def everything(ranks, runs, counted_runs, harness_runs, scratch):
     ranks.connect()
     with mock.patch.object(logging.getLogger("dstrain.kernels.self_check"), "warning") as fell_back:
         results = {
@@ -30,6 +31,10 @@ def everything(ranks, runs, counted_runs, scratch):
             "planted": planted_faults(ranks.device),
             "other GPU": launches_on_the_other_gpu(ranks.device),
             "runs": {name: train_resume_and_generate(ranks, config) for name, config in runs.items()},
+            "harness": {
+                name: harness_answers(dstrain.load(runs[name]["output"], device=other_than(ranks.device)))
+                for name in harness_runs
+            },
             "waits": {name: waits(ranks, config) for name, config in counted_runs.items()},
             "bench": bench(ranks, counted_runs["diffusion"], Path(scratch, "trace.json")),
             "head": head(ranks.device),
@@ -87,6 +92,14 @@ def train_resume_and_generate(ranks, config):
     with counted() as generating:
         texts = model.generate(["eins zwei", "Hund"])
     return {"training": training, "generating": generating, "texts": texts}
+
+
+def harness_answers(model):
+    """Two choices that share their context, and a generation."""
+    lm = as_lm(model, draws=2)
+    scores = ask(lm, "loglikelihood", [("Hund und Katze", " dog and"), ("Hund und Katze", " cat")], [0, 0])
+    texts = ask(lm, "generate_until", [("Hund", {"until": ["o"], "max_gen_toks": 2})])
+    return {"likelihoods": [log_p for log_p, _ in scores], "texts": texts}
 
 
 def waits(ranks, config):

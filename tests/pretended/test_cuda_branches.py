@@ -5,12 +5,14 @@ import math
 
 import pytest
 
+import dstrain
 from dstrain.config.loading import load_config
 from dstrain.runs.folder import open_run
 from dstrain.runs.jsonl import read_jsonl
 from tests import tiny
 from tests.launching import train_here
 from tests.methods.bilevel.tasks import write_tasks
+from tests.pretended.jobs import harness_answers
 from tests.pretended.launch import on_pretended_gpus
 from tests.reference import logged
 
@@ -85,12 +87,13 @@ def results(configure, scratch):
         {name: config.model_dump(mode="json") for name, config in configs.items()}
         for configs in ({name: configure(name) for name in VARIANTS}, counted)
     )
-    arguments = {"runs": runs, "counted_runs": counted, "scratch": str(scratch)}
+    arguments = {"runs": runs, "counted_runs": counted, "harness_runs": HARNESS, "scratch": str(scratch)}
     return on_pretended_gpus("tests.pretended.jobs:everything", **arguments)
 
 
 COUNTED = ["diffusion", "diffusion, dropout", "blocks", "cmlm", "sft, LoRA and a reference", "t5", "bilevel"]
 COUNTED += ["experts"]
+HARNESS = ["diffusion", "blocks", "cmlm", "sft", "t5"]
 
 
 @pytest.mark.parametrize(
@@ -106,6 +109,12 @@ COUNTED += ["experts"]
 )
 def test_a_planted_fault_is_caught(results, fault, message):
     assert message in results["planted"][fault]
+
+
+@pytest.mark.parametrize("name", HARNESS)
+def test_lm_eval_gives_the_likelihoods_that_it_gives_on_the_host(results, configure, name):
+    seen, on_host = results["harness"][name], harness_answers(dstrain.load(configure(name).output))
+    assert seen["likelihoods"] == pytest.approx(on_host["likelihoods"], rel=0.03) and len(seen["texts"]) == 1
 
 
 @pytest.mark.parametrize("name", VARIANTS)
