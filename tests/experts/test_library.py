@@ -46,7 +46,9 @@ def test_a_peft_adapter_joins_and_every_other_file_stays_as_it_was(copy, lm, pro
     with pytest.raises(ExpertExists, match="already has an expert 'zoo'"):
         dstrain.add_expert(copy.path, adapter, prompts, name="zoo")
     copy.remove("zoo")
-    assert contents(copy.path) == before
+    after = contents(copy.path)
+    assert before.items() < after.items()
+    assert [path.parent.name for path in after.keys() - before.keys()] == ["evaluations"]  # the kept scores
 
 
 def test_an_expert_of_another_base_or_embedder_is_refused(copy, lm, library, prompts, tmp_path):

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dstrain.distributed.console import without_messages
 from dstrain.distributed.launch import run_job
 from dstrain.distributed.worker import Job
 from dstrain.errors import DstrainError, UserError, first_line
@@ -49,7 +50,9 @@ def pending_runs(sweep: SweepFolder, planned: Sequence[PlannedRun], accept_chang
             require("retrieval", "A library of experts")
     pending = []
     for each in unclaimed_runs(sweep, planned):
-        if not is_finished(each.config, accept_changes):
+        with without_messages():  # or each run would repeat its notes on the data
+            has_finished = is_finished(each.config, accept_changes)
+        if not has_finished:
             pending.append(each)
         elif not sweep.attempt(each.run).finished:  # it was killed at its very end, or finished by hand
             sweep.record(each.run, Attempt(finished=True))
