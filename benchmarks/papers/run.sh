@@ -10,14 +10,14 @@ experts)
     dstrain sweep $configs/experts.yaml --seeds 3
     dstrain sweep $configs/experts.yaml experts=null output=$runs/multitask --seeds 3
     models="$runs/multitask $runs/experts google/flan-t5-small"
-    dstrain compare $models --data $data/unseen.jsonl --metrics accuracy --per-task --bootstrap
+    dstrain compare $models --data $data/unseen.jsonl --metrics accuracy --per-task --all-experts --bootstrap
     dstrain compare $models --data $data/seen-test.jsonl --metrics rouge_l --per-task --max-new-tokens 16 \
         --bootstrap
     ;;
 bilevel)
     dstrain sweep $configs/definition.yaml --seeds 3
     dstrain sweep $configs/prefix.yaml --vary method.freeze=true,false --seeds 3
-    dstrain compare $runs/definition $runs/prefix --data "$data/test-tasks/*.json" \
+    dstrain compare $runs/definition $runs/prefix google-t5/t5-small --data "$data/test-tasks/*.json" \
         --data-option first_per_task=50 --metrics rouge_l --max-new-tokens 32
     ;;
 cmlm)
