@@ -1,6 +1,6 @@
-"""cmlm beside diffusion at the same budget, and cmlm's transfer from English COPA to XCOPA.
+"""cmlm beside diffusion at the same budget.
 
-DATA is a folder with tatoeba_de_en/{train,test}.jsonl, copa_en/{train,val}.jsonl and xcopa/*/val.jsonl.
+DATA is a folder with tatoeba_de_en/{train,test}.jsonl.
 Run the stages in their order. A training stage continues where it was stopped.
 """
 
@@ -20,24 +20,16 @@ ROWS = 200
 ROWS_ONE_AT_A_TIME = 10
 
 
-def train(options: argparse.Namespace, run: str, method: str, rows: str, steps: int, lr: float) -> None:
+def train(method: str, options: argparse.Namespace) -> None:
     config = {
-        "output": options.output / run,
+        "output": options.output / method,
         "model": {"name": options.model, "trim_vocab": True},
         "method": {"name": method},
-        "data": {"train": options.data / rows, "max_length": 64},
-        "train": {"steps": steps, "batch_size": 32, "lr": lr, "warmup_ratio": 0.1},
+        "data": {"train": options.data / "tatoeba_de_en/train.jsonl", "max_length": 64},
+        "train": {"steps": 100, "batch_size": 32, "lr": 2e-4, "warmup_ratio": 0.1},
         "checkpoint": {"keep": 1},
     }
     dstrain.train(config, options.set, ranks=1)
-
-
-def train_translation(method: str, options: argparse.Namespace) -> None:
-    train(options, method, method, "tatoeba_de_en/train.jsonl", steps=100, lr=2e-4)
-
-
-def train_copa(options: argparse.Namespace) -> None:
-    train(options, "copa", "cmlm", "copa_en/train.jsonl", steps=25, lr=5e-5)
 
 
 def translate(options: argparse.Namespace) -> None:
@@ -60,25 +52,11 @@ def translate(options: argparse.Namespace) -> None:
             )
 
 
-def choose(options: argparse.Namespace) -> None:
-    files = [options.data / "copa_en/val.jsonl", *sorted(options.data.glob("xcopa/*/val.jsonl"))]
-    for name, source in (("untuned", options.model), ("cmlm", options.output / "copa")):
-        model = dstrain.load(source)
-        for file in files:
-            scores = dstrain.evaluate(model, str(file), ["accuracy", "accuracy_norm"])
-            report({"model": name, "data": file.parent.name}, **scores)
-
-
 def report(labels: dict[str, object], **figures: float) -> None:
     print(json.dumps(labels | {name: round(value, 1) for name, value in figures.items()}), flush=True)
 
 
-STAGES = {
-    **{f"train-{method}": partial(train_translation, method) for method in METHODS},
-    "translate": translate,
-    "train-copa": train_copa,
-    "xcopa": choose,
-}
+STAGES = {**{f"train-{method}": partial(train, method) for method in METHODS}, "translate": translate}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
