@@ -5,11 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from dstrain.config.data import Source, as_source
+from dstrain.config.data import as_source
 from dstrain.data.example import Example
-from dstrain.data.memory.files import without_temporary_folders
 from dstrain.evaluation.saved_answers import digest
 from dstrain.evaluation.settings import EvaluationSettings
 from dstrain.experts.library import library_at
@@ -19,6 +17,7 @@ from dstrain.models.hf.hub import fetch_metadata, fetch_weights
 from dstrain.runs.checkpoint_choice import Choice, chosen_step, run_of
 from dstrain.runs.evaluations import (
     Evaluation,
+    described,
     files_fingerprint,
     kept_scores,
     start_fingerprint,
@@ -76,11 +75,11 @@ class ScoreKeeper:
 
     def _of(self, step: int | None, weights: str | None) -> Evaluation:
         settings, home = self.settings, home_of(self.model)
-        data = _described(settings.data)
+        data = described(settings.data)
         options = settings.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_OPTIONS)
         options |= self.inference.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_OPTIONS)
         if shots := settings.shots_from:
-            source = _described(as_source(shots))
+            source = described(as_source(shots))
             options["shots_from"] = source if len(source) > 1 else source["path"]
         path = data.pop("path")
         return Evaluation(
@@ -112,7 +111,3 @@ def home_of(model: str | Loaded) -> Path | None:
         return None
     path = Path(model).expanduser()
     return path if library_at(path).exists() or RunFolder(path).is_run() else None
-
-
-def _described(source: Source) -> dict[str, Any]:
-    return without_temporary_folders(source.anchored().model_dump(mode="json", exclude_defaults=True))

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
+from glob import has_magic
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,11 @@ import xxhash
 from pydantic import BaseModel, Field
 
 from dstrain.checkpoint.manifest import Damage, read_manifest
+from dstrain.config.data import Source
 from dstrain.config.experts import LIBRARY_MARKER
 from dstrain.data.cache.key import file_digest
 from dstrain.data.cache.store import cache_folder
+from dstrain.data.memory.files import without_temporary_folders
 from dstrain.errors import UserError, first_line
 from dstrain.models.hf.export_info import read_export_info
 from dstrain.runs.export_origin import checkpoint_fingerprint
@@ -66,8 +69,14 @@ class Evaluation(BaseModel):
         Example:
             >>> Evaluation(step=5, data="/d/test.jsonl", options={"decoding": {"steps": 4}}, scores={}).label
             'test.jsonl (steps=4)'
+            >>> Evaluation(step=5, data="/d/tasks/*.json", scores={}).label
+            'tasks/*.json'
         """
-        name = (Path(self.data).name or self.data) if self.data.startswith("/") else self.data
+        name, path = self.data, Path(self.data)
+        if path.is_absolute():
+            while has_magic(path.name):  # a pattern alone does not say which data it is
+                path = path.parent
+            name = str(Path(self.data).relative_to(path.parent))
         return f"{name} ({', '.join(_spelled(self.options))})" if self.options else name
 
     @property
@@ -78,6 +87,11 @@ class Evaluation(BaseModel):
     @property
     def file_name(self) -> str:
         return f"{_digest(self.subject, self.asked)}.json"
+
+
+def described(source: Source) -> dict[str, Any]:
+    """Return a source's path, and those of its options that are not at their defaults."""
+    return without_temporary_folders(source.anchored().model_dump(mode="json", exclude_defaults=True))
 
 
 def write_evaluation(folder: Path | None, evaluation: Evaluation) -> None:

@@ -21,6 +21,8 @@ LOGS = ""
 """The `source` of what a run logged while it trained."""
 DETAILS = ("tasks", "categories", "templates", "spread", "experts", "routes", "truncated")
 """The parts of an evaluation's scores that are not overall scores."""
+OF_ALL_EXPERTS = ("retrieved", "best_single", "oracle")
+"""The means over tasks that only a library has."""
 
 _OBJECTIVE = (
     *("method.name", "method.prompt_weight", "method.kl_weight", "method.weighting", "method.timesteps"),

@@ -83,6 +83,8 @@ def test_libraries_beside_multitask_runs_and_their_base(experts, multitask, rows
     alone = dstrain.evaluate(libraries / "seed-1", rows, ["accuracy"], per_task=True, all_experts=True)
     for name, cell in table["rows"][1]["scores"].items():
         assert cell["values"][1] == alone[name.split(".")[0]]["accuracy"]
+        gain = cell["mean"] - table["rows"][0]["scores"]["task_mean.accuracy"]["mean"]
+        assert (cell["difference"]["test"], cell["difference"]["mean"]) == ("paired", pytest.approx(gain))
     monkeypatch.setattr(replicas, "load_model", None)  # from here on, all comes from kept scores
     assert "oracle.accuracy" in command(*words, "--format", "markdown")
     by_task = dstrain.compare(libraries, data=rows, metrics=["tasks.*.accuracy"], all_experts=True)
@@ -124,7 +126,10 @@ def test_two_methods(experts, tmp_path):
         experts, [*shared, f"output={tmp_path}/bilevel", *(f"method.{each}" for each in small)]
     )
     bilevel = sweep_here(config, "method.parameterization=dp,ic", seeds=1)
-    table = dstrain.compare(bilevel, sft, data=tmp_path, metrics=["rouge_l"], baseline="method.name=sft")
+    data = {"path": f"{tmp_path}/tasks/*.json", "first_per_task": 2}
+    table = dstrain.compare(bilevel, sft, data=data, metrics=["rouge_l"], baseline="method.name=sft")
+    assert table.notes[0] == "Evaluated on tasks/*.json (first_per_task=2)."
+    assert dstrain.compare(sft, metrics=["rouge_l"]).notes[0] == table.notes[0]
     assert table.keys == ["method.name", "method.parameterization"] and table.baseline == "method.name=sft"
     assert [bool(row["scores"]["rouge_l"]["difference"]) for row in table.rows] == [True, True, False]
 

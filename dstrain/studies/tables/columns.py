@@ -8,7 +8,7 @@ from typing import Any
 
 from dstrain.errors import UserError, did_you_mean
 from dstrain.studies.labels import canonical, listed
-from dstrain.studies.scores import DETAILS, LOGS, TRAIN_LOSS, Score
+from dstrain.studies.scores import DETAILS, LOGS, OF_ALL_EXPERTS, TRAIN_LOSS, Score
 
 
 @dataclass
@@ -52,6 +52,14 @@ def choose_columns(
     if cut := [run for run, own in scores.items() if any(s.metric.startswith("truncated.") for s in own)]:
         notes.append(f"Some rows were too long, and were cut, in evaluations of {listed(cut)}.")
     return columns, notes
+
+
+def scores_to_test_against(column: Column, columns: list[Column]) -> dict[str, Score]:
+    """Return the column's scores. Beside a library's oracle, a single model's is its mean over tasks."""
+    part, _, metric = column.metric.partition(".")
+    wanted = part in OF_ALL_EXPERTS and (f"task_mean.{metric}", column.source, column.conditions)
+    means = (other.scores for other in columns if (other.metric, other.source, other.conditions) == wanted)
+    return next(means, {}) | column.scores
 
 
 def _is_overall(column: Column) -> bool:

@@ -8,9 +8,8 @@ from typing import Any
 
 from dstrain.studies.groups import Group, Grouping
 from dstrain.studies.labels import listed
-from dstrain.studies.scores import Score
 from dstrain.studies.statistics import Estimate, difference, estimate
-from dstrain.studies.tables.columns import Column
+from dstrain.studies.tables.columns import Column, scores_to_test_against
 from dstrain.studies.tables.formats import render
 
 
@@ -66,7 +65,7 @@ def compared(grouping: Grouping, columns: list[Column], baseline: Group, notes: 
             "runs": [run.name for run in group.runs],
             "seeds": [run.seed for run in group.runs],
             "is_baseline": group is baseline,
-            "scores": {c.name: cell for c in columns if (cell := _cell(c.scores, group, baseline))},
+            "scores": {c.name: cell for c in columns if (cell := _cell(c, columns, group, baseline))},
         }
         for group in grouping.groups
     ]
@@ -85,10 +84,11 @@ def left_out_notes(left_out: Mapping[str, str]) -> list[str]:
     return [f"Left out ({reason}): {listed(names)}." for reason, names in by_reason.items()]
 
 
-def _cell(scores: Mapping[str, Score], group: Group, baseline: Group) -> dict[str, Any] | None:
+def _cell(column: Column, columns: list[Column], group: Group, baseline: Group) -> dict[str, Any] | None:
+    scores = column.scores
     own, others = (
-        {run.seed: scores[run.name].value for run in one.runs if run.name in scores}
-        for one in (group, baseline)
+        {run.seed: found[run.name].value for run in one.runs if run.name in found}
+        for one, found in ((group, scores), (baseline, scores_to_test_against(column, columns)))
     )
     if not own:
         return None

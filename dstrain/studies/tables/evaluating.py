@@ -13,9 +13,9 @@ from dstrain.distributed.worker import Job
 from dstrain.errors import UserError
 from dstrain.evaluation.answers import BY_LIKELIHOOD
 from dstrain.evaluation.metrics import METRICS
-from dstrain.runs.evaluations import Evaluation
+from dstrain.runs.evaluations import Evaluation, described
 from dstrain.studies.runs import Run
-from dstrain.studies.scores import Score, scores_of
+from dstrain.studies.scores import OF_ALL_EXPERTS, Score, scores_of
 from dstrain.studies.tables.escaping import visible
 
 if TYPE_CHECKING:
@@ -23,11 +23,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_OF_ALL_EXPERTS = ("retrieved", "best_single", "oracle")
 _IMPLIED = {
     **dict.fromkeys(("tasks", "task_mean"), "per_task"),
     **dict.fromkeys(("categories", "category_mean"), "per_category"),
-    **dict.fromkeys((*_OF_ALL_EXPERTS, "experts"), "all_experts"),
+    **dict.fromkeys((*OF_ALL_EXPERTS, "experts"), "all_experts"),
 }
 """The option of `evaluate` that gives the scores whose names begin with each word."""
 _ONLY_FOR = {"checkpoint": "run", **dict.fromkeys(("all_experts", "route", "queries", "expert"), "library")}
@@ -57,7 +56,7 @@ def overall_names(name: str, options: Mapping[str, Any]) -> list[str]:
         return [name]
     means = ["task_mean."] * bool(options.get("per_task"))
     means += ["category_mean."] * bool(options.get("per_category"))
-    experts = [f"{part}." for part in _OF_ALL_EXPERTS if options.get("all_experts")]
+    experts = [f"{part}." for part in OF_ALL_EXPERTS if options.get("all_experts")]
     return [prefix + name for prefix in (*(means or [""]), *experts)]
 
 
@@ -66,7 +65,8 @@ def evaluate_each(
 ) -> dict[str, list[Score]]:
     """Call `evaluate(model, **options)` on each run, with the options that fit it. Rank 0 gets the scores."""
     named = {key: value for key, value in options.items() if key in _IN_LABEL and value}
-    label = Evaluation(step=None, data=data.anchored().path, options=_plain(named), scores={}).label
+    source = described(data)
+    label = Evaluation(step=None, data=source.pop("path"), options=_plain(named) | source, scores={}).label
     models = [[run.name, run.kind] for run in runs]
     if launched_identity():  # a run may have finished between two ranks' looks at it
         models = run_job(Job(f"{__name__}:_from_main", {"value": models}))
