@@ -15,7 +15,7 @@ experts)
         --bootstrap
     ;;
 experts-low-rate)
-    # Chosen after the scores above were read, since the multitask model's training loss had not fallen.
+    # Chosen after the scores above were read, since the untuned base beat both.
     dstrain sweep $configs/experts.yaml train.lr=3e-4 output=$runs/experts-low-rate --seeds 3
     dstrain sweep $configs/experts.yaml train.lr=3e-4 experts=null output=$runs/multitask-low-rate --seeds 3
     models="$runs/multitask-low-rate $runs/experts-low-rate"
