@@ -40,7 +40,7 @@ def find_files(source: Source, purpose: Purpose) -> list[AnyPath]:
         raise UserError(f"{source.path} is not on the Hub, so it has no revision. Take that setting out.")
     if path.is_dir():
         return _folder_files(path, source, purpose)
-    files = [existing_file(source.path)] if path.exists() or not _is_glob(source.path) else _matches(path)
+    files = [existing_file(source.path)] if path.exists() or not is_glob(source.path) else _matches(path)
     if (source.split or source.subset) and not all(map(is_zip, files)):
         raise UserError(f"{source.path} is not a folder or a Hub name, so it has no splits or subsets.")
     if path.name.endswith("_tasks.txt") and (tasks := path.absolute().parents[2] / "tasks").is_dir():
@@ -106,7 +106,7 @@ def _kind(name: str) -> str | None:
     return next((_SPLITS[word] for word in re.findall(r"[a-z]+", name.lower()) if word in _SPLITS), None)
 
 
-def _is_glob(name: str) -> bool:
+def is_glob(name: str) -> bool:
     return glob.escape(name) != name
 
 

@@ -10,7 +10,6 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
-from glob import has_magic
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from dstrain.config.data import Source
 from dstrain.config.experts import LIBRARY_MARKER
 from dstrain.data.cache.key import file_digest
 from dstrain.data.cache.store import cache_folder
+from dstrain.data.locate import is_glob
 from dstrain.data.memory.files import without_temporary_folders
 from dstrain.errors import UserError, first_line
 from dstrain.models.hf.export_info import read_export_info
@@ -74,7 +74,7 @@ class Evaluation(BaseModel):
         """
         name, path = self.data, Path(self.data)
         if path.is_absolute():
-            while has_magic(path.name):  # a pattern alone does not say which data it is
+            while is_glob(path.name):  # a pattern alone does not say which data it is
                 path = path.parent
             name = str(Path(self.data).relative_to(path.parent))
         return f"{name} ({', '.join(_spelled(self.options))})" if self.options else name

@@ -57,7 +57,9 @@ def choose_columns(
 def scores_to_test_against(column: Column, columns: list[Column]) -> dict[str, Score]:
     """Return the column's scores. Beside a library's oracle, a single model's is its mean over tasks."""
     part, _, metric = column.metric.partition(".")
-    wanted = part in OF_ALL_EXPERTS and (f"task_mean.{metric}", column.source, column.conditions)
+    if part not in OF_ALL_EXPERTS:
+        return column.scores
+    wanted = f"task_mean.{metric}", column.source, column.conditions
     means = (other.scores for other in columns if (other.metric, other.source, other.conditions) == wanted)
     return next(means, {}) | column.scores
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from dstrain.studies.groups import Group, Grouping
 from dstrain.studies.labels import listed
+from dstrain.studies.scores import Score
 from dstrain.studies.statistics import Estimate, difference, estimate
 from dstrain.studies.tables.columns import Column, scores_to_test_against
 from dstrain.studies.tables.formats import render
@@ -86,12 +87,9 @@ def left_out_notes(left_out: Mapping[str, str]) -> list[str]:
 
 def _cell(column: Column, columns: list[Column], group: Group, baseline: Group) -> dict[str, Any] | None:
     scores = column.scores
-    own, others = (
-        {run.seed: found[run.name].value for run in one.runs if run.name in found}
-        for one, found in ((group, scores), (baseline, scores_to_test_against(column, columns)))
-    )
-    if not own:
+    if not (own := _by_seed(scores, group)):
         return None
+    others = _by_seed(scores_to_test_against(column, columns), baseline)
     each = [own.get(run.seed, math.nan) for run in group.runs]
     tested = None if group is baseline else difference(own, others)
     bootstraps = [scores[run.name].bootstrap if run.name in scores else None for run in group.runs]
@@ -100,6 +98,10 @@ def _cell(column: Column, columns: list[Column], group: Group, baseline: Group) 
         "bootstrap": bootstraps if any(bootstraps) else None,
         "difference": tested and _as_json(tested) | {"p": tested.p, "test": tested.test},
     }
+
+
+def _by_seed(scores: Mapping[str, Score], group: Group) -> dict[int | None, float]:
+    return {run.seed: scores[run.name].value for run in group.runs if run.name in scores}
 
 
 def _as_json(found: Estimate | None) -> dict[str, Any]:
