@@ -19,8 +19,12 @@ read_job_state() {
 
 # requeue CAUSE [Incomplete]. With Incomplete, Slurm leaves alone a job that was cancelled a moment ago.
 requeue() {
-    [[ $requeued ]] || ((max_requeues == 0)) && return 1
+    [[ $requeued ]] && return 1
     requeued=yes
+    if ((max_requeues == 0)); then # the ranks may know only that Slurm stopped them
+        echo "Job $job does not requeue itself after $1."
+        return 1
+    fi
     trap '' TERM # Slurm ends a requeued job with it
     if ((restarts >= max_requeues)); then
         echo "Job $job has used its $max_requeues requeues. Submit it again to continue."

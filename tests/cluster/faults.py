@@ -70,6 +70,7 @@ def add_up(ranks):
     if "SIGSTOP" in os.environ.get("TEST_FAULT", ""):
         watchdog.SILENCE_SECONDS = watchdog._PARTING_SECONDS = 4
     ranks.connect()
+    ranks.sum([0])  # or a rank could be struck while another is still connecting to it
     reach("start", ranks.rank)
     [total] = ranks.sum([ranks.rank + 1])
     signals = ranks.gather(sorted(ranks.signals.received))

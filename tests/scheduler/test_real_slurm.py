@@ -24,13 +24,16 @@ def python(code):
 
 
 def test_a_killed_rank_ends_a_job_that_cannot_resume_with_one_message(slurm):
-    program = ["--program", " ".join(faults.COMMAND)]
-    job, log = slurm.submit(
-        *TWO_NODES, *program, "--", "doctor", "--output", "2", **faults.plan("start", "SIGKILL")
-    )
-    ending = slurm.ending(job)
-    assert (ending["JobState"], ending["Restarts"]) == ("FAILED", "0")
-    [message] = errors(log.read_text())
+    """Rank 0 may notice the loss before Slurm's SIGTERM arrives, or after. Each job has one of the orders."""
+    words = [*TWO_NODES, "--program", " ".join(faults.COMMAND), "--", "doctor", "--output", "2"]
+    noticed = slurm.submit("--srun=--kill-on-bad-exit=0", *words, **faults.plan("start", "SIGKILL"))
+    stopped = slurm.submit(*words, **faults.plan("end", "SIGKILL"))  # no collective is left to fail
+    for job, log in (noticed, stopped):
+        ending, said = slurm.ending(job), log.read_text()
+        assert (ending["JobState"], ending["Restarts"]) == ("FAILED", "0"), said
+        assert len(re.findall("lost contact|Stopped by SIGTERM", said)) == 1, said
+        assert f"Job {job} does not requeue itself after the loss of a rank." in said
+    [message] = errors(noticed[1].read_text())
     assert "Rank 0 lost contact with another rank" in message
 
 
